@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+ARGS ?=
+
+# CUDA 13 needs driver 580 and Turing. Without nvidia-smi the run is simulated and needs neither.
+CUDA := $(shell timeout 20 nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader \
+	2>/dev/null | awk -F, '/^[0-9]/ { seen = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } \
+	END { if (seen) print old ? "cu12" : "cu13" }')
+SOURCES := pyproject.toml stressd/gpu/_loop.c
+
+.PHONY: run test lint bench clean
+
+run: $(VENV)/.run-$(CUDA)
+	$(BIN)/stressd --duration 30s --backend auto $(ARGS)
+
+test: $(VENV)/.dev-$(CUDA)
+	$(BIN)/pytest $(if $(CUDA),,-n auto --maxprocesses 4) $(ARGS)
+
+lint: $(VENV)/.dev-$(CUDA)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.run-$(CUDA)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) build *.egg-info stressd/gpu/*.so
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "stressd needs Python 3.11 or later: make PYTHON=python3.11 ..." >&2; exit 2; }
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 2; }
+
+$(VENV)/.run-$(CUDA): $(SOURCES) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.$(if $(CUDA),[$(CUDA)])'
+	@touch $@
+
+# The tests compile every kernel, so they need NVRTC even without a GPU.
+$(VENV)/.dev-$(CUDA): $(SOURCES) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[dev,$(or $(CUDA),cu13)]'
+	@touch $@

@@ -1,0 +1,1 @@
+"""The annotated default settings, and the profiles."""

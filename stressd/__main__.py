@@ -1,0 +1,40 @@
+"""The `stressd` command. Only a verdict may exit with 1, though Python does so for any bug."""
+
+import contextlib
+import os
+import sys
+import traceback
+from typing import NoReturn
+
+from stressd.errors import UsageError
+
+_BAD_USAGE, _INCOMPLETE = 2, 3
+
+
+def main() -> NoReturn:
+    # numpy would start a thread for each core, here and in every worker, and none would be used.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    status, message = _INCOMPLETE, ""
+    try:
+        from stressd.cli import dispatch
+
+        status = dispatch(sys.argv[1:])
+    except UsageError as error:
+        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error))
+        status, message = _BAD_USAGE, f"stressd: {text}\n"
+    except KeyboardInterrupt:
+        message = "stressd: interrupted before the run began\n"
+    except SystemExit:
+        pass  # click's answer to a closed pipe
+    except Exception:
+        message = f"{traceback.format_exc()}stressd: internal error\n"
+    for stream, text in ((sys.stdout, ""), (sys.stderr, message)):
+        with contextlib.suppress(OSError, AttributeError):
+            stream.write(text)
+            stream.flush()
+    # A normal exit would flush again, and turn a closed pipe into status 120.
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

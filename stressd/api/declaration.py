@@ -1,0 +1,62 @@
+"""How a workload describes itself. Its options, help, labels and docs all follow from this."""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from stressd.gpu.backend import Kernel
+from stressd.gpu.batch import Argument
+from stressd.gpu.steps import Call
+
+
+class Gpu(Protocol):
+    """The card, for questions that need an answer now rather than in a batch."""
+
+    def attribute(self, attribute: int) -> int:
+        """A CUdevice_attribute, or 0 if the driver does not know it."""
+
+    def call(self, name: str, *arguments: Argument, allow: Sequence[int] = (0,)) -> Call:
+        """Make one call. A status outside `allow` is a failure."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    help: str
+    play: Callable[[Any], Generator[None, None, None]]
+    """Takes a `Round`, builds its lanes, yields once while they run, then checks the results."""
+    duty: float = 1.0
+    """The largest share of the workload's time to spend here, for a case that holds others up."""
+
+    def __post_init__(self) -> None:
+        _require_name(self.name)
+        if not 0 < self.duty <= 1:
+            raise ValueError(f"case {self.name}: duty must be above 0 and at most 1")
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    name: str
+    help: str
+    cases: Sequence[Case]
+    options: type = NoOptions
+    """A dataclass whose fields are made with `option`."""
+    kernels: Sequence[Kernel] = ()
+    set_up: Callable[[Gpu, Any], Any] | None = None
+    """Runs once before the load, with the GPU and the options. It returns `round.state`."""
+
+    def __post_init__(self) -> None:
+        _require_name(self.name)
+        if not self.cases or len({case.name for case in self.cases}) < len(self.cases):
+            raise ValueError(f"workload {self.name} needs cases, each with a name of its own")
+
+
+def _require_name(name: str) -> None:
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", name):
+        raise ValueError(f"{name!r} is not a name of up to 40 lower-case letters, digits and _")

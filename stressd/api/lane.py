@@ -1,0 +1,155 @@
+"""A lane: one thread's calls in one round, and what it must find afterwards."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stressd.errors import Skip
+from stressd.gpu.backend import Kernel
+from stressd.gpu.batch import Argument, Batch
+from stressd.gpu.steps import Array, Call, Function
+from stressd.results.failure import Failure
+
+
+class Lane(Batch):
+    def __init__(
+        self,
+        index: int,
+        stream: int,
+        sleeping_event: int | None,
+        resolve: Callable[[str], Function],
+        kernels: Mapping[Kernel, int],
+    ) -> None:
+        super().__init__(resolve)
+        self.index = index
+        self.stream = stream
+        """A non-blocking stream of this lane's own."""
+        self._sleeping_event, self._kernels = sleeping_event, kernels
+        self.launched: set[Kernel] = set()
+        self.checks = 0
+        self.failures: list[Failure] = []
+        self.deviations: list[Failure] = []
+
+    def launch(
+        self,
+        kernel: Kernel,
+        grid: Argument | Sequence[Argument],
+        block: Argument | Sequence[Argument],
+        *arguments: Argument,
+        stream: Argument = None,
+        allow: Sequence[int] = (0,),
+    ) -> Call:
+        """Launch one of the workload's kernels, by default on this lane's stream."""
+        if kernel not in self._kernels:
+            raise ValueError(f"kernel {kernel.name} is not among the workload's `kernels`")
+        if not self._kernels[kernel]:
+            raise Skip(f"kernel {kernel.name} has no numpy twin for the simulator")
+        self.launched.add(kernel)
+        return self.call(
+            "cuLaunchKernel",
+            self._kernels[kernel],
+            *_three(grid),
+            *_three(block),
+            0,
+            self.stream if stream is None else stream,
+            self.pointers(arguments),
+            None,
+            allow=allow,
+        )
+
+    def wait(self, stream: Argument = None) -> None:
+        """Block until a stream, by default this lane's, is done. It runs even after an error."""
+        stream = self.stream if stream is None else stream
+        if self._sleeping_event is None:
+            self.call("cuStreamSynchronize", stream, always=True)
+        else:
+            # Unlike a stream wait, this sleeps whatever the context's flags are just now.
+            self.call("cuEventRecord", self._sleeping_event, stream, always=True)
+            self.call("cuEventSynchronize", self._sleeping_event, always=True)
+
+    def mark(self, data: Array) -> None:
+        """Say that host data is complete here, and that every element of it will be checked."""
+        self.add_mark(data, range(0), self.stream)
+
+    def mark_device(self, address: int, size_bytes: int) -> None:
+        """The same for device memory that this lane's stream is about to check or read back."""
+        self.add_mark(None, range(address, address + size_bytes), self.stream)
+
+    def expect(
+        self,
+        what: str | Callable[[int], str],
+        actual: Array,
+        expected: ArrayLike,
+        *,
+        checks: int | None = None,
+        measured: bool = False,
+    ) -> None:
+        """Compare bit for bit. Each row is one check, unless `checks` gives their number.
+
+        `what` names the data, or is a function that names a row. `expected` is broadcast.
+        If the expectation was only `measured`, and is not documented, a miss is a deviation.
+        """
+        if actual.size == 0:
+            raise ValueError("there is nothing to compare")
+        wanted = np.broadcast_to(
+            np.asarray(expected).astype(actual.dtype, copy=False), actual.shape
+        )
+        bits = f"u{actual.itemsize}"
+        wrong = actual.view(bits) != wanted.view(bits)
+        self.count(checks if checks is not None else 0 if measured else len(actual))
+        if not wrong.any():
+            return
+        first = int(wrong.argmax())
+        row, offset = divmod(first, actual.size // len(actual))
+        self.fail(
+            what if isinstance(what, str) else what(row),
+            operation=row,
+            offset=offset,
+            expected=_show(wanted.flat[first]),
+            actual=_show(actual.flat[first]),
+            differing=int(np.count_nonzero(wrong)),
+            measured=measured,
+        )
+
+    def count(self, checks: int) -> None:
+        """Count operations that were verified by other means than `expect`."""
+        self.checks += int(checks)
+
+    def fail(
+        self,
+        what: str,
+        *,
+        expected: str,
+        actual: str,
+        operation: int = 0,
+        offset: int = 0,
+        differing: int = 1,
+        measured: bool = False,
+    ) -> None:
+        """Report wrong data that was found by other means than `expect`."""
+        (self.deviations if measured else self.failures).append(
+            Failure(
+                kind="mismatch",
+                lane=self.index,
+                message=f"{what}: operation {operation}, offset {offset}: expected {expected}, "
+                f"got {actual}; {differing} {'differs' if differing == 1 else 'differ'}",
+                operation=int(operation),
+                offset=int(offset),
+                expected=expected,
+                actual=actual,
+                differing=int(differing),
+            )
+        )
+
+
+def _three(sizes: Argument | Sequence[Argument]) -> list[Argument]:
+    given = list(sizes) if isinstance(sizes, Sequence) else [sizes]
+    if not 0 < len(given) <= 3:
+        raise ValueError("a grid or block has one to three sizes")
+    return given + [1] * (3 - len(given))
+
+
+def _show(value: np.generic) -> str:
+    bits = f"0x{int.from_bytes(value.tobytes(), 'little'):0{2 * value.itemsize}x}"
+    return bits if value.dtype.kind == "u" else f"{value} ({bits})"

@@ -1,0 +1,56 @@
+"""A round: one turn of one case, with its inputs, lanes and memory."""
+
+from collections.abc import Generator
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from stressd.api.declaration import Gpu
+from stressd.api.lane import Lane
+from stressd.gpu.steps import Array
+
+Options_co = TypeVar("Options_co", covariant=True)
+
+Play = Generator[None, None, None]
+"""What a case's function returns: it yields once, between building and checking."""
+
+
+class Round(Protocol[Options_co]):
+    """A round may be built before the last one has ended, and checked after the next has begun.
+
+    So a case keeps no state between rounds, and takes its memory from here.
+    """
+
+    @property
+    def number(self) -> int:
+        """Counts from 0 for each case."""
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """Seeded by the run's seed, the workload, the case and the number."""
+
+    @property
+    def options(self) -> Options_co: ...
+
+    @property
+    def state(self) -> Any:
+        """What the workload's `set_up` returned."""
+
+    @property
+    def gpu(self) -> Gpu: ...
+
+    def lanes(self, count: int) -> list[Lane]:
+        """The threads that will run this round together. Call it once."""
+
+    def pinned(self, shape: int | tuple[int, ...], dtype: DTypeLike, fill: ArrayLike) -> Array:
+        """Pinned host memory. For a read-back, fill it with what must not be found there."""
+
+    def device(self, size_bytes: int) -> int:
+        """The address of device memory, aligned to 512 bytes. Its contents are unknown."""
+
+    def cover(self, variants: int) -> int:
+        """For a case that takes one of several variants a round: which, counting from 0.
+
+        The report says how many of them the run covered.
+        """

@@ -1,0 +1,1 @@
+"""The seam between workloads and a driver, real or simulated."""

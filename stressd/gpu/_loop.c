@@ -1,0 +1,252 @@
+/* Issues a batch of calls with the GIL released, recording each one's status, start and end.
+ *
+ * It knows nothing of CUDA: a call is a function address and up to 16 integer arguments.
+ * native_loop.py encodes the program and owns all the memory that is passed here by address;
+ * python_loop.py is the same machine in Python.
+ */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+typedef uint64_t u64;
+
+enum { CALL, HOST_CALL, BARRIER, REPEAT, NEW_THREAD };
+enum { RUNNING, FAILED, VOID };
+enum { ARGUMENTS_MAX = 16, ALLOWED_MAX = 4 };
+
+typedef struct {
+    u64 start_ns, end_ns; /* end_ns stays 0 for a call that never ran */
+    int64_t status;
+    u64 output;
+} Record;
+
+/* On pass i of a repeat it is base + i * stride, or with `load` the word at that address. */
+typedef struct {
+    u64 base, stride, load;
+} Argument;
+
+/* A call's arguments, or a block's steps, follow this header. `words` covers both. */
+typedef struct {
+    u64 kind, words, count, always, waits, function, name;
+    Record *records;
+    Argument guard; /* the address of a Record that must show success, or 0 */
+    int64_t allowed[ALLOWED_MAX];
+    Argument arguments[];
+} Step;
+
+/* What the lanes of one round share. */
+typedef struct {
+    _Atomic uint32_t generation, arrived;
+    _Alignas(64) _Atomic u64 outcome; /* read before every step, so on a line of its own */
+    u64 culprit, parties, timeout_ns, spin_ns;
+} Race;
+
+typedef struct {
+    _Atomic u64 start_ns, name, signal;
+} Slot;
+
+typedef struct {
+    Race *race;
+    Slot *slot;
+    u64 *tally; /* a row for each name: bound_count + 1 buckets, then the sum */
+    const u64 *bounds;
+    u64 bound_count, calls, overlapped;
+} Lane;
+
+/* Calls started so far, above the number now in flight: one word, so one exchange tells both. */
+enum { STARTED = 1 << 16, IN_FLIGHT_MASK = STARTED - 1 };
+static _Alignas(64) _Atomic u64 traffic;
+
+/* initial-exec, because the default model may allocate, which a signal handler must not. */
+static __thread Slot *own_slot __attribute__((tls_model("initial-exec")));
+static struct sigaction earlier_handlers[NSIG];
+
+static u64 now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (u64)now.tv_sec * 1000000000 + (u64)now.tv_nsec;
+}
+
+static void release_barrier(Race *race) {
+    race->generation++;
+    syscall(SYS_futex, &race->generation, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+}
+
+static void end_race(Race *race, u64 outcome, Record *culprit) {
+    u64 running = RUNNING;
+    if (atomic_compare_exchange_strong(&race->outcome, &running, outcome)) {
+        race->culprit = (u64)culprit;
+        release_barrier(race);
+    }
+}
+
+static void wait_at_barrier(Race *race) {
+    uint32_t generation = race->generation;
+    if (++race->arrived == race->parties) {
+        race->arrived = 0;
+        release_barrier(race);
+        return;
+    }
+    u64 start = now_ns();
+    while (race->generation == generation && race->outcome == RUNNING) {
+        u64 waited = now_ns() - start;
+        if (waited >= race->timeout_ns) {
+            end_race(race, VOID, NULL);
+        } else if (waited >= race->spin_ns) {
+            u64 left = race->timeout_ns - waited;
+            struct timespec timeout = {left / 1000000000, left % 1000000000};
+            syscall(SYS_futex, &race->generation, FUTEX_WAIT_PRIVATE, generation, &timeout, NULL, 0);
+        }
+    }
+}
+
+static u64 evaluate(const Argument *argument, u64 pass) {
+    u64 value = argument->base + pass * argument->stride;
+    return argument->load ? *(u64 *)value : value;
+}
+
+/* The x86-64 and AArch64 conventions let a function ignore arguments past its own. */
+static int invoke(u64 function, const u64 *a) {
+    typedef int (*Function)(u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64,
+                            u64, u64);
+    return ((Function)function)(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10],
+                                a[11], a[12], a[13], a[14], a[15]);
+}
+
+static void tally(Lane *lane, u64 name, u64 duration_ns) {
+    u64 low = 0, high = lane->bound_count;
+    while (low < high) {
+        u64 middle = (low + high) / 2;
+        if (duration_ns <= lane->bounds[middle]) high = middle;
+        else low = middle + 1;
+    }
+    u64 *row = lane->tally + name * (lane->bound_count + 2);
+    row[low]++;
+    row[lane->bound_count + 1] += duration_ns;
+    lane->calls++;
+}
+
+static void issue_call(Lane *lane, const Step *step, u64 pass) {
+    const Record *guard = (const Record *)evaluate(&step->guard, pass);
+    if (guard && (!guard->end_ns || guard->status)) return;
+    u64 arguments[ARGUMENTS_MAX] = {0};
+    for (u64 i = 0; i < step->count; i++) arguments[i] = evaluate(&step->arguments[i], pass);
+    if (step->kind == HOST_CALL) {
+        invoke(step->function, arguments);
+        return;
+    }
+
+    Record *record = &step->records[pass];
+    atomic_store_explicit(&lane->slot->name, step->name, memory_order_relaxed);
+    record->start_ns = now_ns();
+    /* A full fence too, so the call cannot take effect before its start time. */
+    atomic_exchange(&lane->slot->start_ns, record->start_ns);
+    u64 before = step->waits ? 0 : atomic_fetch_add(&traffic, STARTED + 1);
+    int status = invoke(step->function, arguments);
+    if (!step->waits) {
+        u64 after = atomic_fetch_sub(&traffic, 1);
+        lane->overlapped += (before & IN_FLIGHT_MASK) || after != before + STARTED + 1;
+    }
+    atomic_exchange(&lane->slot->start_ns, 0);
+    record->end_ns = now_ns();
+    record->status = status;
+    tally(lane, step->name, record->end_ns - record->start_ns);
+
+    for (int i = 0; i < ALLOWED_MAX; i++)
+        if (status == step->allowed[i]) return;
+    end_race(lane->race, FAILED, record);
+}
+
+typedef struct {
+    Lane *lane;
+    const u64 *first, *end;
+    u64 pass;
+} Block;
+
+static void *issue_block(void *pointer) {
+    Block *block = pointer;
+    Lane *lane = block->lane;
+    own_slot = lane->slot;
+    for (const u64 *word = block->first; word < block->end; word += ((const Step *)word)->words) {
+        const Step *step = (const Step *)word;
+        if (lane->race->outcome != RUNNING && !step->always) continue;
+        Block inner = {lane, (const u64 *)step->arguments, word + step->words, block->pass};
+        pthread_t thread;
+        switch (step->kind) {
+        case BARRIER:
+            wait_at_barrier(lane->race);
+            break;
+        case REPEAT:
+            for (; inner.pass < step->count && lane->race->outcome == RUNNING; inner.pass++)
+                issue_block(&inner);
+            break;
+        case NEW_THREAD:
+            if (pthread_create(&thread, NULL, issue_block, &inner)) end_race(lane->race, VOID, NULL);
+            else pthread_join(thread, NULL);
+            break;
+        default:
+            issue_call(lane, step, block->pass);
+        }
+    }
+    return NULL;
+}
+
+static PyObject *issue(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    unsigned long long program, words, race, slot, rows, bounds, bound_count;
+    if (!PyArg_ParseTuple(arguments, "KKKKKKK", &program, &words, &race, &slot, &rows, &bounds,
+                          &bound_count))
+        return NULL;
+    Lane lane = {(Race *)race, (Slot *)slot, (u64 *)rows, (const u64 *)bounds, bound_count, 0, 0};
+    Block block = {&lane, (const u64 *)program, (const u64 *)program + words, 0};
+    Py_BEGIN_ALLOW_THREADS
+    issue_block(&block);
+    own_slot = NULL;
+    Py_END_ALLOW_THREADS
+    return Py_BuildValue("KK", (unsigned long long)lane.calls, (unsigned long long)lane.overlapped);
+}
+
+static PyObject *cancel(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    unsigned long long race;
+    if (!PyArg_ParseTuple(arguments, "K", &race)) return NULL;
+    end_race((Race *)race, VOID, NULL);
+    Py_RETURN_NONE;
+}
+
+/* Marks the slot only if this very thread faulted inside a call: a signal that another process
+ * sent, or a fault in our own code, is not the driver's doing. */
+static void note_fault(int number, siginfo_t *info, void *Py_UNUSED(context)) {
+    bool ours = info->si_code > 0 || info->si_pid == getpid();
+    if (ours && own_slot && own_slot->start_ns) own_slot->signal = (u64)number;
+    sigaction(number, &earlier_handlers[number], NULL);
+    raise(number);
+}
+
+static PyObject *watch_faults(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    static const int faults[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT};
+    struct sigaction action = {.sa_sigaction = note_fault, .sa_flags = SA_SIGINFO | SA_ONSTACK};
+    for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
+        if (sigaction(faults[i], &action, &earlier_handlers[faults[i]]))
+            return PyErr_SetFromErrno(PyExc_OSError);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"issue", issue, METH_VARARGS, "Issue a program; return (calls, overlapped calls)."},
+    {"cancel", cancel, METH_VARARGS, "Make a race void."},
+    {"watch_faults", watch_faults, METH_NOARGS, "Post fault signals on the board. Call it once."},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_loop", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__loop(void) { return PyModule_Create(&definition); }

@@ -1,0 +1,51 @@
+"""What a back end provides, and the kernels that it is given."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from numpy.typing import DTypeLike
+
+from stressd.gpu.steps import Array
+
+
+class Launch(Protocol):
+    """A kernel launch, as its numpy twin sees it."""
+
+    @property
+    def grid(self) -> tuple[int, int, int]: ...
+
+    @property
+    def block(self) -> tuple[int, int, int]: ...
+
+    def array(self, address: int, dtype: DTypeLike, count: int) -> Array:
+        """A writable view of device memory. Reaching out of bounds loses the context."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An `extern "C"` kernel in a .cu file, and the function that simulates it.
+
+    The twin takes a `Launch` and then each of the kernel's arguments as a 64-bit word.
+    """
+
+    source: Path
+    name: str
+    twin: Callable[..., None] | None = None
+
+
+class Backend(Protocol):
+    @property
+    def simulated(self) -> bool: ...
+
+    def address(self, name: str) -> int:
+        """Where a driver or runtime function is. Raises Skip if there is none."""
+
+    def compile(self, kernels: Sequence[Kernel], architecture: int) -> bytes:
+        """An image for cuModuleLoadData of kernels that share a source file."""
+
+    def versions(self) -> dict[str, str]: ...
+
+    def indices(self) -> dict[str, int]:
+        """nvidia-smi's index for each GPU that it lists, by PCI address."""

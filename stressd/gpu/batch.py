@@ -1,0 +1,223 @@
+"""A batch: the driver calls of one thread, as data."""
+
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stressd.gpu.steps import (
+    ALLOWED_MAX,
+    ARGUMENTS_MAX,
+    OUTPUT_OFFSET,
+    RECORD,
+    Array,
+    Block,
+    Call,
+    Function,
+    Kind,
+    Operand,
+    address_of,
+)
+
+PASSES_MAX = 1 << 20
+_WORD_MASK = (1 << 64) - 1
+_MEMMOVE = Function("memmove", ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0, 0)
+# These sleep until the GPU is done, so being inside one proves no race.
+_WAITS = frozenset(
+    {
+        "cuStreamSynchronize",
+        "cuEventSynchronize",
+        "cuCtxSynchronize",
+        "cuCtxCreate",
+        "cuCtxDestroy",
+        "cuMemFree",
+        "cuMemFreeHost",
+    }
+)
+
+
+class CaptureMode(IntEnum):
+    GLOBAL = 0
+    THREAD_LOCAL = 1
+    RELAXED = 2
+
+
+class _Out(Enum):
+    OUT = 0
+
+
+OUT = _Out.OUT
+"""An argument: a pointer to the call's own output, which is up to 8 bytes and starts at zero."""
+
+
+@dataclass(frozen=True, slots=True)
+class PerPass:
+    array: Array
+    load: bool
+
+
+def each(values: ArrayLike) -> PerPass:
+    """An argument inside a repeat: `values[i]` on pass i."""
+    array = np.asarray(values)
+    if array.ndim != 1:
+        raise ValueError("each() takes one value for each pass")
+    if array.dtype.kind == "f":
+        array = array.view(f"u{array.itemsize}")
+    return PerPass(array.astype(np.uint64, copy=False), load=True)
+
+
+def rows(array: Array) -> PerPass:
+    """An argument inside a repeat: a pointer to `array[i]` on pass i."""
+    if not array[:1].flags.c_contiguous:
+        raise ValueError("each row must be contiguous")
+    return PerPass(array, load=False)
+
+
+Argument = int | np.number[Any] | Array | PerPass | Call | _Out | None
+"""An integer or address, a numpy scalar (its bits), an array (a pointer to it), None (null),
+`each(...)`, `rows(...)`, `OUT`, or an earlier call (its output)."""
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Data that is about to be checked, and the place in the batch where it is complete."""
+
+    position: int
+    host: Array | None = None
+    device: range = range(0)
+    stream: int = 0
+
+
+class Batch:
+    def __init__(self, resolve: Callable[[str], Function]) -> None:
+        self._resolve = resolve
+        self.steps: list[Block | Call] = []
+        self.calls: list[Call] = []
+        self.marks: list[Mark] = []
+        self.barriers = 0
+        self.borrowed: list[object] = []  # whatever the steps point into must outlive them
+        self._open = self.steps
+        self._passes: int | None = None
+
+    def call(
+        self,
+        name: str,
+        *arguments: Argument,
+        allow: Sequence[int] = (0,),
+        always: bool = False,
+        undoes: Call | None = None,
+        waits: bool = False,
+    ) -> Call:
+        """Add a driver (`cu...`) or runtime (`cuda...`) call.
+
+        A status outside `allow` fails the round, and every lane skips to its `always` steps.
+        A step that `undoes` a call runs if and only if that call succeeded.
+        `waits` says that the call blocks on the GPU, which keeps it out of the overlap count.
+        """
+        if not 0 < len(allow) <= ALLOWED_MAX:
+            raise ValueError(f"{name}: allow between 1 and {ALLOWED_MAX} statuses")
+        call = self._add(Kind.CALL, self._resolve(name), arguments)
+        call.allowed = tuple(allow)
+        call.always = always or undoes is not None
+        call.waits = waits or name in _WAITS
+        if undoes is not None:
+            call.guard = (undoes.records_address, self._stride(undoes), 0)
+        self.calls.append(call)
+        return call
+
+    def copy(self, target: Argument, source: Argument, size_bytes: int) -> None:
+        """Copy host memory at this point of the batch."""
+        self._add(Kind.HOST_CALL, _MEMMOVE, (target, source, size_bytes))
+
+    def barrier(self) -> None:
+        """Wait for every other lane of the round. If they do not come, the round is void."""
+        self._open.append(Block(Kind.BARRIER))
+        self.barriers += self._passes or 1
+
+    @contextmanager
+    def repeat(self, passes: int) -> Iterator[None]:
+        """Run the steps inside `passes` times over. Repeats do not nest."""
+        if self._open is not self.steps:
+            raise ValueError("a repeat cannot be inside another block")
+        if not 0 < passes <= PASSES_MAX:
+            raise ValueError(f"a repeat has between 1 and {PASSES_MAX} passes, not {passes}")
+        self._passes = int(passes)
+        with self._block(Block(Kind.REPEAT, self._passes)):
+            yield
+        self._passes = None
+
+    @contextmanager
+    def new_thread(self) -> Iterator[None]:
+        """Run the steps inside on a thread that starts here, with no context, and join it."""
+        with self._block(Block(Kind.NEW_THREAD)):
+            modes = np.full(self._passes or 1, CaptureMode.RELAXED, np.int32)
+            self.call("cuThreadExchangeStreamCaptureMode", rows(modes) if self._passes else modes)
+            yield
+
+    def pointers(self, arguments: Sequence[Argument]) -> Argument:
+        """A `void *[]` with a pointer to the value of each argument, as a launch takes them."""
+        if any(argument is OUT for argument in arguments):
+            raise ValueError("a kernel cannot take OUT")
+        operands = np.array([self._operand(a) for a in arguments], np.uint64).reshape(-1, 3)
+        passes = np.arange(self._passes or 1, dtype=np.uint64)[:, None]
+        # A loaded operand evaluates to its value's address; the others need a home for theirs.
+        values = operands[:, 0] + passes * operands[:, 1]
+        homes = address_of(values) + 8 * np.arange(values.size, dtype=np.uint64)
+        table = np.where(operands[:, 2], values, homes.reshape(values.shape))
+        self.borrowed.append(values)
+        return rows(table) if self._passes else table
+
+    def add_mark(self, host: Array | None, device: range, stream: int) -> None:
+        if self._open is not self.steps:
+            raise ValueError("a mark cannot be inside a block")
+        self.marks.append(Mark(len(self.steps), host, device, stream))
+
+    @contextmanager
+    def _block(self, block: Block) -> Iterator[None]:
+        outer, self._open = self._open, block.steps
+        outer.append(block)
+        yield
+        self._open = outer
+
+    def _add(self, kind: Kind, function: Function, arguments: Sequence[Argument]) -> Call:
+        if len(arguments) > ARGUMENTS_MAX:
+            raise ValueError(f"{function.name}: a call has at most {ARGUMENTS_MAX} arguments")
+        records = np.zeros(self._passes or 1, RECORD)
+        call = Call(kind, function, records, address_of(records), self._passes is not None)
+        output = (call.records_address + OUTPUT_OFFSET, RECORD.itemsize, 0)
+        call.operands = [output if a is OUT else self._operand(a) for a in arguments]
+        self._open.append(call)
+        return call
+
+    def _operand(self, argument: Argument) -> Operand:
+        if argument is None or isinstance(argument, int | np.integer):
+            return (int(argument or 0) & _WORD_MASK, 0, 0)
+        self.borrowed.append(argument)
+        if isinstance(argument, Call):
+            return (argument.records_address + OUTPUT_OFFSET, self._stride(argument), 1)
+        if isinstance(argument, PerPass):
+            self._require_passes(len(argument.array))
+            stride = argument.array.strides[0] & _WORD_MASK
+            return (address_of(argument.array), stride, int(argument.load))
+        if isinstance(argument, np.ndarray):
+            if not argument.flags.c_contiguous:
+                raise ValueError("an array argument must be contiguous")
+            return (address_of(argument), 0, 0)
+        if isinstance(argument, np.floating):
+            return (int.from_bytes(argument.tobytes(), "little"), 0, 0)
+        raise TypeError(f"{argument!r} cannot be an argument; give a float as a numpy scalar")
+
+    def _stride(self, call: Call) -> int:
+        if not call.repeated:
+            return 0
+        self._require_passes(len(call.records))
+        return RECORD.itemsize
+
+    def _require_passes(self, passes: int) -> None:
+        if passes != self._passes:
+            raise ValueError(f"an argument with {passes} values needs a repeat of {passes} passes")

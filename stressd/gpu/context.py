@@ -1,0 +1,161 @@
+"""A worker's one CUDA context. Every call goes through a batch, so any hang shows on the board."""
+
+import threading
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from stressd.errors import Unusable
+from stressd.gpu.attributes import Attribute
+from stressd.gpu.backend import Backend, Kernel
+from stressd.gpu.batch import OUT, Argument, Batch, CaptureMode
+from stressd.gpu.board import Board
+from stressd.gpu.loop import Outcome, Race, Seat
+from stressd.gpu.python_loop import PythonRace
+from stressd.gpu.status import REMEDIES, STICKY, CallError, Status
+from stressd.gpu.steps import RECORD, Call, Function
+from stressd.results.identity import GpuIdentity
+
+
+class Context:
+    def __init__(self, backend: Backend, board: Board, race: type[Race] = PythonRace) -> None:
+        self.backend, self.board, self.race = backend, board, race
+        self.simulated = backend.simulated
+        self.crowded = False
+        """Whether lanes outnumber cores, so that waits must sleep rather than spin."""
+        self._functions: dict[str, Function] = {}
+        self._attributes: dict[tuple[int, int], int] = {}
+        self._local = threading.local()
+        self._handle = 0
+
+    @property
+    def seat(self) -> Seat:
+        """The calling thread's."""
+        if not hasattr(self._local, "seat"):
+            self._local.seat = Seat(self.board)
+        seat: Seat = self._local.seat
+        return seat
+
+    def function(self, name: str) -> Function:
+        if name not in self._functions:
+            address = self.backend.address(name)
+            self._functions[name] = Function(name, address, self.board.number_name(name))
+        return self._functions[name]
+
+    def call(self, name: str, *arguments: Argument, allow: Sequence[int] = (0,)) -> Call:
+        """Make one call now, on this thread. Raises CallError for a status outside `allow`."""
+        batch = Batch(self.function)
+        call = batch.call(name, *arguments, allow=allow)
+        race = self.race([batch], spin=False)
+        race.issue(0, self.seat)
+        if error := first_error(race, [batch]):
+            error.lane = None
+            raise error
+        return call
+
+    def get(self, name: str, *arguments: Argument) -> int:
+        """Make one call now, and return what it wrote to `OUT`."""
+        return int(self.call(name, *arguments).output[0])
+
+    def attribute(self, attribute: int, device: int = 0) -> int:
+        """A CUdevice_attribute, or 0 if this driver is too old to know it."""
+        if (attribute, device) not in self._attributes:
+            allow = (Status.SUCCESS, Status.INVALID_VALUE)
+            call = self.call("cuDeviceGetAttribute", OUT, attribute, device, allow=allow)
+            self._attributes[attribute, device] = int(call.output[0])
+        return self._attributes[attribute, device]
+
+    def survey(self) -> list[GpuIdentity]:
+        """Start the driver, and list the GPUs that it shows, numbered in CUDA's order."""
+        try:
+            self.call("cuInit", 0)
+        except CallError as error:
+            if error.status in STICKY or error.status in REMEDIES:
+                raise
+            raise Unusable(
+                f"{error}: check `nvidia-smi`, the kernel log, and that nvidia_uvm is loaded"
+            ) from None
+        return [self._identify(device) for device in range(self.get("cuDeviceGetCount", OUT))]
+
+    def open(self, wanted_uuid: str) -> None:
+        """Take the primary context of the first visible GPU, which must be the one wanted."""
+        found = [gpu.uuid for gpu in self.survey()]
+        if found[:1] != [wanted_uuid]:
+            raise Unusable(f"CUDA shows {', '.join(found) or 'no GPU'} in place of {wanted_uuid}")
+        self._handle = self.get("cuDevicePrimaryCtxRetain", OUT, 0)
+        self.enter_thread()
+
+    def enter_thread(self) -> None:
+        """Make the context current, and keep this thread's calls out of other threads' captures."""
+        self.call("cuCtxSetCurrent", self._handle)
+        self.call("cuThreadExchangeStreamCaptureMode", np.array([CaptureMode.RELAXED], np.int32))
+
+    def close(self) -> None:
+        """Give a late fault its chance to show, then free everything. No lane may be running."""
+        self.call("cuCtxSynchronize")
+        self.call("cuDevicePrimaryCtxRelease", 0)
+
+    def load(self, kernels: Iterable[Kernel]) -> dict[Kernel, int]:
+        """Compile kernels for this card, and return their function handles."""
+        architecture = 10 * self.attribute(Attribute.COMPUTE_CAPABILITY_MAJOR)
+        architecture += self.attribute(Attribute.COMPUTE_CAPABILITY_MINOR)
+        files = defaultdict(list)
+        for kernel in kernels:
+            if kernel.twin or not self.simulated:
+                files[kernel.source].append(kernel)
+        handles = {}
+        for group in files.values():
+            image = np.frombuffer(self.backend.compile(group, architecture), np.uint8)
+            module = self.get("cuModuleLoadData", OUT, image)
+            for kernel in group:
+                name = np.frombuffer(kernel.name.encode() + b"\0", np.uint8)
+                try:
+                    handles[kernel] = self.get("cuModuleGetFunction", OUT, module, name)
+                except CallError as error:
+                    if error.status != Status.NOT_FOUND:
+                        raise
+                    raise Unusable(
+                        f'{kernel.source.name} has no extern "C" kernel named {kernel.name}'
+                    ) from None
+        return handles
+
+    def _identify(self, device: int) -> GpuIdentity:
+        raw_uuid, name = np.zeros(16, np.uint8), np.zeros(256, np.uint8)
+        self.call("cuDeviceGetUuid", raw_uuid, device)
+        self.call("cuDeviceGetName", name, len(name), device)
+        text = name.tobytes().split(b"\0")[0].decode(errors="replace")
+        domain, bus, slot = (
+            self.attribute(attribute, device)
+            for attribute in (
+                Attribute.PCI_DOMAIN_ID,
+                Attribute.PCI_BUS_ID,
+                Attribute.PCI_DEVICE_ID,
+            )
+        )
+        return GpuIdentity(
+            index=device,
+            uuid=f"{'MIG' if ' MIG ' in text else 'GPU'}-{uuid.UUID(bytes=raw_uuid.tobytes())}",
+            name=text,
+            pci_address=f"{domain:04x}:{bus:02x}:{slot:02x}.0",
+        )
+
+
+def first_error(race: Race, batches: Sequence[Batch]) -> CallError | None:
+    """The call that ended a finished race. A lost context outranks whatever came before it."""
+    if race.outcome is Outcome.CLEAN:
+        return None
+    first = None
+    for lane, batch in enumerate(batches):
+        for call in batch.calls:
+            index = (race.culprit - call.records_address) // RECORD.itemsize
+            if 0 <= index < len(call.records):
+                first = CallError(call.function.name, int(call.status[index]), call.allowed, lane)
+    if first and first.status in STICKY:
+        return first
+    for lane, batch in enumerate(batches):
+        for call in batch.calls:
+            for status in STICKY.intersection(call.status[call.status != 0].tolist()):
+                return CallError(call.function.name, status, call.allowed, lane)
+    return first

@@ -1,0 +1,129 @@
+"""The real back end: the only module that touches NVIDIA's untyped bindings."""
+
+import contextlib
+import ctypes
+import importlib.metadata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from stressd.errors import Skip, Unusable
+from stressd.gpu.backend import Kernel
+
+API_VERSION = 12000
+"""cuGetProcAddress picks signatures by version. Fixing it makes them the same on every driver."""
+
+_INSTALL = (
+    "in stressd's checkout and environment, run `pip install '.[cu13]'` "
+    "(`.[cu12]` for a driver older than 580 or a card older than Turing)"
+)
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class CudaBackend:
+    simulated = False
+
+    def __init__(self) -> None:
+        try:
+            from cuda.bindings import cyruntime, driver
+        except ImportError as error:
+            raise Unusable(f"the CUDA bindings cannot be imported ({error}); {_INSTALL}") from None
+        try:
+            _, version = driver.cuDriverGetVersion()
+        except (RuntimeError, OSError):
+            raise Unusable(
+                "no NVIDIA driver was found (libcuda.so.1 does not load); install one and check "
+                "that `nvidia-smi` works, or try stressd without a GPU: --backend sim"
+            ) from None
+        self._driver, self._runtime = driver, cyruntime.__pyx_capi__
+        self._versions = {"cuda_bindings": importlib.metadata.version("cuda-bindings")}
+        if version:
+            self._versions["cuda"] = f"{version // 1000}.{version % 1000 // 10}"
+            if version // 1000 < int(self._versions["cuda_bindings"].split(".")[0]):
+                raise Unusable(
+                    f"the driver supports CUDA {self._versions['cuda']}, too old for cuda-bindings "
+                    f"{self._versions['cuda_bindings']}; {_INSTALL}"
+                )
+
+    def address(self, name: str) -> int:
+        if name in self._runtime:
+            capsule = self._runtime[name]
+            return int(_capsule_pointer(capsule, _capsule_name(capsule)))
+        status, address, _ = self._driver.cuGetProcAddress(name.encode(), API_VERSION, 0)
+        if status or not address:
+            raise Skip(f"this driver has no {name}")
+        return int(address)
+
+    def compile(self, kernels: Sequence[Kernel], architecture: int) -> bytes:
+        image = compile_source(kernels[0].source, architecture)
+        self._versions["nvrtc"] = "{}.{}".format(*_nvrtc().nvrtcVersion()[1:])
+        return image
+
+    def versions(self) -> dict[str, str]:
+        with _nvml():
+            self._versions["driver"] = pynvml.nvmlSystemGetDriverVersion()
+        return dict(self._versions)
+
+    def indices(self) -> dict[str, int]:
+        found = {}
+        with _nvml():
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                with contextlib.suppress(pynvml.NVMLError):
+                    pci = pynvml.nvmlDeviceGetPciInfo(pynvml.nvmlDeviceGetHandleByIndex(index))
+                    found[f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"] = index
+        return found
+
+
+@contextlib.contextmanager
+def _nvml() -> Iterator[None]:
+    """NVML only names things here, so a machine without it can still be tested."""
+    with contextlib.suppress(pynvml.NVMLError):
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+        try:
+            yield
+        finally:
+            pynvml.nvmlShutdown()
+
+
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError):
+        raise Unusable(f"NVRTC, which compiles the kernels, was not found; {_INSTALL}") from None
+    return nvrtc
+
+
+def architectures() -> list[int]:
+    """The compute capabilities that NVRTC can compile for, as 90 for 9.0."""
+    return list(_nvrtc().nvrtcGetSupportedArchs()[1])
+
+
+def compile_source(source: Path, architecture: int) -> bytes:
+    """A cubin, not PTX: a driver that is older than the compiler refuses its PTX."""
+    if architecture not in architectures():
+        raise Unusable(f"this NVRTC cannot compile for sm_{architecture}; {_INSTALL}")
+    nvrtc = _nvrtc()
+    _, program = nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], [])
+    try:
+        options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17"]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status:
+            log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+            nvrtc.nvrtcGetProgramLog(program, log)
+            text = log.rstrip(b"\0").decode(errors="replace")
+            raise Unusable(f"{source.name} does not compile: {text}")
+        image: bytes = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
+        nvrtc.nvrtcGetCUBIN(program, image)
+        return image
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

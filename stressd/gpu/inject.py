@@ -1,0 +1,88 @@
+"""Plants a fault in a round's batches. It changes steps only, so no card comes to harm."""
+
+import ctypes
+import resource
+import signal
+import threading
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from stressd.gpu.batch import Batch, Mark
+from stressd.gpu.context import Context
+from stressd.gpu.status import CallError, Status
+from stressd.gpu.steps import RECORD, Call, Function, Kind, address_of
+from stressd.results.fault import FaultKind
+
+_CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int)
+
+
+def plant(
+    kind: FaultKind,
+    context: Context,
+    batches: Sequence[Batch],
+    rng: np.random.Generator,
+    on_fire: Callable[[], None],
+) -> bool:
+    """Put one fault into one of the batches. Returns False if they offer no place for it."""
+    if kind == "corrupt":
+        marks = [(batch, mark) for batch in batches for mark in batch.marks]
+        if not marks:
+            return False
+        batch, mark = marks[rng.integers(len(marks))]
+        where = rng.random()
+
+        def corrupt() -> int:
+            on_fire()
+            _flip_bit(context, mark, where)
+            return 0
+
+        records = np.zeros(1, RECORD)
+        function = Function("corrupt", _address(batch, corrupt), 0)
+        step = Call(Kind.HOST_CALL, function, records, address_of(records), repeated=False)
+        batch.steps.insert(mark.position, step)
+        return True
+
+    # Leaving out a clean-up step would do real damage, and fail the rounds that follow.
+    calls = [(batch, call) for batch in batches for call in batch.calls if not call.always]
+    if not calls:
+        return False
+    batch, call = calls[rng.integers(len(calls))]
+
+    def misbehave() -> int:
+        on_fire()
+        if kind == "hang":
+            threading.Event().wait()  # until the supervisor kills this process
+        if kind == "crash":
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            signal.raise_signal(signal.SIGSEGV)
+        return Status.LAUNCH_FAILED if kind == "fatal" else Status.UNKNOWN
+
+    replace_call(batch, call, misbehave)
+    return True
+
+
+def replace_call(batch: Batch, call: Call, action: Callable[[], int]) -> None:
+    """Make a step run `action` in place of its driver function."""
+    call.function = call.function._replace(address=_address(batch, action))
+
+
+def _address(batch: Batch, action: Callable[[], int]) -> int:
+    callback = _CALLBACK(action)
+    batch.borrowed.append(callback)
+    return ctypes.cast(callback, ctypes.c_void_p).value or 0
+
+
+def _flip_bit(context: Context, mark: Mark, where: float) -> None:
+    if mark.host is not None:
+        # The top bit, since a lower one could turn a racing read into another legal value.
+        words = mark.host.view(f"u{mark.host.itemsize}")
+        words.flat[int(where * words.size)] ^= 1 << (8 * words.itemsize - 1)
+        return
+    address, byte = mark.device[int(where * len(mark.device))], np.zeros(1, np.uint8)
+    try:
+        context.call("cuMemcpyDtoHAsync", byte, address, 1, mark.stream)
+        context.call("cuStreamSynchronize", mark.stream)
+        context.call("cuMemsetD8Async", address, int(byte[0]) ^ 0x80, 1, mark.stream)
+    except CallError:
+        return  # the lane's next call meets the same error, and reports it

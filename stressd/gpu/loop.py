@@ -1,0 +1,59 @@
+"""What it means to issue batches. native_loop.py and python_loop.py each do it."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import ClassVar, Protocol
+
+import numpy as np
+
+from stressd.gpu.batch import Batch
+from stressd.gpu.board import NAMES_MAX, Board
+from stressd.gpu.steps import address_of
+from stressd.results.latency import BOUNDS_NS
+
+BARRIER_TIMEOUT_SECONDS = 10.0
+
+
+class Outcome(IntEnum):
+    CLEAN = 0
+    FAILED = 1  # a call returned a status that its step does not allow
+    VOID = 2  # a barrier timed out, or the round was cancelled
+
+
+class Seat:
+    """What one thread owns: a slot on the board, and the latencies of all its calls."""
+
+    def __init__(self, board: Board) -> None:
+        index = board.claim_slot()
+        self.slot = board.slots[index : index + 1]
+        self.slot_address = address_of(self.slot)
+        # A row for each call's name: the buckets, the overflow bucket, then the sum.
+        self.tally = np.zeros((NAMES_MAX, len(BOUNDS_NS) + 2), np.int64)
+        self.tally_address = address_of(self.tally)
+        self.post()
+
+    def post(self, workload: str = "", case: str = "", round: int = -1, lane: int = -1) -> None:
+        self.slot[0] = (0, 0, 0, round, lane, workload.encode(), case.encode())
+
+
+class Race(Protocol):
+    """Batches that run together, each on its own thread, sharing barriers and an outcome."""
+
+    name: ClassVar[str]
+
+    def __init__(
+        self, batches: Sequence[Batch], *, spin: bool, timeout_seconds: float = ...
+    ) -> None: ...
+
+    def issue(self, lane: int, seat: Seat) -> tuple[int, int]:
+        """Run one batch on this thread. Returns the number of calls, and how many overlapped."""
+
+    def cancel(self) -> None:
+        """Make the race void, unless it has already failed."""
+
+    @property
+    def outcome(self) -> Outcome: ...
+
+    @property
+    def culprit(self) -> int:
+        """The address of the record of the call that failed first."""

@@ -1,0 +1,62 @@
+"""The simulated GPU: a table of C function pointers that behave as the driver's do.
+
+It knows no workload and no expected value, and is no evidence about hardware or speed.
+"""
+
+import ctypes
+import inspect
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+
+from stressd.errors import Skip
+from stressd.gpu.backend import Kernel
+from stressd.gpu.sim.driver import Driver
+from stressd.gpu.sim.memory import Refusal
+from stressd.gpu.status import STICKY, Status
+
+
+class SimBackend:
+    simulated = True
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self._lock = threading.Lock()
+        self._lost = 0
+        self._callbacks: list[object] = []
+
+    def address(self, name: str) -> int:
+        if not name.startswith("cu") or not hasattr(self.driver, name):
+            raise Skip(f"the simulator has no {name}")
+        method = getattr(self.driver, name)
+        words = [ctypes.c_uint64] * len(inspect.signature(method).parameters)
+        callback = ctypes.CFUNCTYPE(ctypes.c_int, *words)(lambda *a: self._enter(method, a))
+        self._callbacks.append(callback)
+        return ctypes.cast(callback, ctypes.c_void_p).value or 0
+
+    def compile(self, kernels: Sequence[Kernel], architecture: int) -> bytes:
+        with self._lock:
+            image = self.driver.add_handle({kernel.name: kernel for kernel in kernels})
+        return image.to_bytes(8, "little")
+
+    def versions(self) -> dict[str, str]:
+        return {"driver": "simulated"}
+
+    def indices(self) -> dict[str, int]:
+        return {f"0000:{index + 1:02x}:00.0": index for index in range(self.driver.gpu_count)}
+
+    def _enter(self, method: Callable[..., None], arguments: tuple[int, ...]) -> int:
+        with self._lock:
+            if self._lost:
+                return self._lost
+            try:
+                method(*arguments)
+            except Refusal as refusal:
+                if refusal.status in STICKY:
+                    self._lost = refusal.status
+                return refusal.status
+            except Exception:
+                # ctypes would swallow it and return an arbitrary status, perhaps success.
+                traceback.print_exc()
+                return Status.SIMULATOR_BUG
+            return Status.SUCCESS

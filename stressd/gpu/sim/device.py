@@ -1,0 +1,181 @@
+"""The simulated driver's calls for devices, contexts and flags."""
+
+import ctypes
+import itertools
+import os
+import threading
+import uuid
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from stressd.gpu.attributes import Attribute
+from stressd.gpu.batch import CaptureMode
+from stressd.gpu.sim.memory import Refusal, host_bytes
+from stressd.gpu.status import Status
+
+T = TypeVar("T")
+
+ATTRIBUTES: dict[int, int] = {
+    Attribute.MAX_THREADS_PER_BLOCK: 1024,
+    Attribute.MAX_BLOCK_DIM_X: 1024,
+    Attribute.MAX_BLOCK_DIM_Y: 1024,
+    Attribute.MAX_BLOCK_DIM_Z: 64,
+    Attribute.MAX_GRID_DIM_X: 2**31 - 1,
+    Attribute.MAX_GRID_DIM_Y: 65535,
+    Attribute.MAX_GRID_DIM_Z: 65535,
+    Attribute.MULTIPROCESSOR_COUNT: 2,
+    Attribute.COMPUTE_MODE: 0,
+    Attribute.PCI_DEVICE_ID: 0,
+    Attribute.PCI_DOMAIN_ID: 0,
+    Attribute.COMPUTE_CAPABILITY_MAJOR: 9,
+    Attribute.COMPUTE_CAPABILITY_MINOR: 0,
+    Attribute.MPS_ENABLED: 0,
+}
+_MAP_HOST = 8
+_THREADS_MAX = 4096
+
+
+@dataclass
+class SimContext:
+    flags: int
+
+
+@dataclass
+class ThreadState:
+    mode: int = CaptureMode.GLOBAL
+    contexts: list[int] = field(default_factory=list)
+
+
+def write(address: int, value: int, size: int = 8) -> None:
+    if not address:
+        raise Refusal(Status.INVALID_VALUE)
+    ctypes.memmove(address, value.to_bytes(size, "little"), size)
+
+
+def _uuid(index: int) -> uuid.UUID:
+    return uuid.uuid5(uuid.NAMESPACE_DNS, f"simulated-{index}.{os.uname().nodename}")
+
+
+def _visible(gpu_count: int) -> list[int]:
+    """As CUDA reads CUDA_VISIBLE_DEVICES: the first entry that names no single GPU ends it."""
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting is None:
+        return list(range(gpu_count))
+    visible = []
+    for entry in map(str.strip, setting.split(",")):
+        matches = [
+            index
+            for index in range(gpu_count)
+            if entry == str(index) or (len(entry) > 4 and f"GPU-{_uuid(index)}".startswith(entry))
+        ]
+        if len(matches) != 1 or matches[0] in visible:
+            break
+        visible += matches
+    return visible
+
+
+class Device:
+    def __init__(self, gpu_count: int = 1) -> None:
+        self.gpu_count = gpu_count
+        self.attributes = dict(ATTRIBUTES)
+        self.handles: dict[int, object] = {}
+        self._visible = _visible(gpu_count)
+        self._numbers = itertools.count(0x1000)
+        self._threads: dict[int, ThreadState] = {}
+        self._primary = self.add_handle(SimContext(_MAP_HOST))
+
+    def add_handle(self, target: object) -> int:
+        handle = next(self._numbers)
+        self.handles[handle] = target
+        return handle
+
+    def find(self, handle: int, kind: type[T]) -> T:
+        target = self.handles.get(handle)
+        if not isinstance(target, kind):
+            raise Refusal(Status.INVALID_HANDLE)
+        return target
+
+    def drop(self, handle: int, kind: type) -> None:
+        self.find(handle, kind)
+        del self.handles[handle]
+
+    @property
+    def thread(self) -> ThreadState:
+        # Not threading.local: a thread that C started gets a new one for every callback.
+        key = threading.get_native_id()
+        if key not in self._threads:
+            if len(self._threads) >= _THREADS_MAX:
+                alive = set(map(int, os.listdir("/proc/self/task")))  # noqa: PTH208
+                self._threads = {k: state for k, state in self._threads.items() if k in alive}
+            self._threads[key] = ThreadState()
+        return self._threads[key]
+
+    def require_context(self) -> None:
+        if not self.thread.contexts:
+            raise Refusal(Status.INVALID_CONTEXT)
+
+    def _index(self, device: int) -> int:
+        if device >= len(self._visible):
+            raise Refusal(Status.INVALID_DEVICE)
+        return self._visible[device]
+
+    def _current(self) -> SimContext:
+        return self.find((self.thread.contexts or [self._primary])[-1], SimContext)
+
+    def cuInit(self, flags: int) -> None:
+        if not self._visible:
+            raise Refusal(Status.NO_DEVICE)
+
+    def cuDeviceGetCount(self, out: int) -> None:
+        write(out, len(self._visible), 4)
+
+    def cuDeviceGetUuid(self, out: int, device: int) -> None:
+        host_bytes(out, 16)[:] = list(_uuid(self._index(device)).bytes)
+
+    def cuDeviceGetName(self, out: int, size: int, device: int) -> None:
+        name = b"Simulated GPU\0"[:size]
+        host_bytes(out, len(name))[:] = list(name)
+
+    def cuDeviceGetAttribute(self, out: int, attribute: int, device: int) -> None:
+        known = self.attributes | {Attribute.PCI_BUS_ID: self._index(device) + 1}
+        if attribute not in known:
+            raise Refusal(Status.INVALID_VALUE)
+        write(out, known[attribute], 4)
+
+    def cuDevicePrimaryCtxRetain(self, out: int, device: int) -> None:
+        write(out, self._primary)
+
+    def cuDevicePrimaryCtxRelease(self, device: int) -> None:
+        self._index(device)
+
+    def cuCtxSetCurrent(self, context: int) -> None:
+        self.find(context, SimContext)
+        self.thread.contexts[-1:] = [context]
+
+    def cuCtxCreate(self, out: int, affinity: int, count: int, flags: int, device: int) -> None:
+        _require_valid(flags)
+        self.thread.contexts.append(self.add_handle(SimContext(flags)))
+        write(out, self.thread.contexts[-1])
+
+    def cuCtxPopCurrent(self, out: int) -> None:
+        self.require_context()
+        write(out, self.thread.contexts.pop())
+
+    def cuCtxDestroy(self, context: int) -> None:
+        self.drop(context, SimContext)
+
+    def cuCtxGetFlags(self, out: int) -> None:
+        self.require_context()
+        write(out, self._current().flags, 4)
+
+    def cudaGetDeviceFlags(self, out: int) -> None:
+        write(out, self._current().flags, 4)
+
+    def cudaSetDeviceFlags(self, flags: int) -> None:
+        _require_valid(flags)
+        self.find(self._primary, SimContext).flags = flags | _MAP_HOST
+
+
+def _require_valid(flags: int) -> None:
+    if flags > 0xFF or flags & 7 not in (0, 1, 2, 4):
+        raise Refusal(Status.INVALID_VALUE)

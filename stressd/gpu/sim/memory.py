@@ -1,0 +1,62 @@
+"""Simulated device and pinned memory, with every access checked against its allocation."""
+
+import bisect
+
+import numpy as np
+
+from stressd.gpu.status import Status
+from stressd.gpu.steps import Array, address_of, bytes_at
+
+_CAPACITY_BYTES = 4 << 30
+
+
+class Refusal(Exception):
+    """Ends a simulated call with a status."""
+
+    def __init__(self, status: Status) -> None:
+        self.status = status
+
+
+def host_bytes(address: int, size: int) -> Array:
+    if not address:
+        raise Refusal(Status.INVALID_VALUE)
+    return bytes_at(address, size)
+
+
+class Memory:
+    def __init__(self, *, on_host: bool) -> None:
+        self.blocks: dict[int, Array] = {}
+        self._starts: list[int] = []
+        self._on_host = on_host
+        self._next = 1 << 56  # no host address, so that mixing the two up cannot work
+
+    def allocate(self, size: int) -> int:
+        if size == 0:
+            raise Refusal(Status.INVALID_VALUE)
+        if size + sum(map(len, self.blocks.values())) > _CAPACITY_BYTES:
+            raise Refusal(Status.OUT_OF_MEMORY)
+        block = np.full(size, 0xCD, np.uint8)  # new memory is not zero
+        start = address_of(block) if self._on_host else self._next
+        self._next += (size + 1023) // 512 * 512
+        self.blocks[start] = block
+        bisect.insort(self._starts, start)
+        return start
+
+    def free(self, start: int) -> None:
+        if self.blocks.pop(start, None) is None:
+            raise Refusal(Status.INVALID_VALUE)
+        self._starts.remove(start)
+
+    def holds(self, address: int) -> bool:
+        start = self._start_before(address)
+        return start is not None and address < start + len(self.blocks[start])
+
+    def view(self, address: int, size: int, status: Status = Status.INVALID_VALUE) -> Array:
+        start = self._start_before(address)
+        if start is None or address + size > start + len(self.blocks[start]):
+            raise Refusal(status)
+        return self.blocks[start][address - start : address - start + size]
+
+    def _start_before(self, address: int) -> int | None:
+        index = bisect.bisect_right(self._starts, address)
+        return self._starts[index - 1] if index else None

@@ -1,0 +1,98 @@
+"""CUDA status codes, and whose fault each one is. The driver and runtime APIs share them."""
+
+from enum import IntEnum
+
+
+class Status(IntEnum):
+    SIMULATOR_BUG = -1
+    SUCCESS = 0
+    INVALID_VALUE = 1
+    OUT_OF_MEMORY = 2
+    NOT_INITIALIZED = 3
+    DEINITIALIZED = 4
+    STUB_LIBRARY = 34
+    INSUFFICIENT_DRIVER = 35
+    CALL_REQUIRES_NEWER_DRIVER = 36
+    DEVICE_UNAVAILABLE = 46
+    NO_DEVICE = 100
+    INVALID_DEVICE = 101
+    DEVICE_NOT_LICENSED = 102
+    INVALID_IMAGE = 200
+    INVALID_CONTEXT = 201
+    NO_BINARY_FOR_GPU = 209
+    ECC_UNCORRECTABLE = 214
+    NVLINK_UNCORRECTABLE = 220
+    UNSUPPORTED_PTX_VERSION = 222
+    CONTAINED = 226
+    OPERATING_SYSTEM = 304
+    INVALID_HANDLE = 400
+    ILLEGAL_STATE = 401
+    NOT_FOUND = 500
+    NOT_READY = 600
+    ILLEGAL_ADDRESS = 700
+    LAUNCH_OUT_OF_RESOURCES = 701
+    LAUNCH_TIMEOUT = 702
+    CONTEXT_IS_DESTROYED = 709
+    ASSERT = 710
+    HARDWARE_STACK_ERROR = 714
+    ILLEGAL_INSTRUCTION = 715
+    MISALIGNED_ADDRESS = 716
+    INVALID_ADDRESS_SPACE = 717
+    INVALID_PC = 718
+    LAUNCH_FAILED = 719
+    TENSOR_MEMORY_LEAK = 721
+    NOT_PERMITTED = 800
+    NOT_SUPPORTED = 801
+    SYSTEM_NOT_READY = 802
+    SYSTEM_DRIVER_MISMATCH = 803
+    COMPAT_NOT_SUPPORTED_ON_DEVICE = 804
+    MPS_CONNECTION_FAILED = 805
+    MPS_CLIENT_TERMINATED = 810
+    STREAM_CAPTURE_UNSUPPORTED = 900
+    STREAM_CAPTURE_INVALIDATED = 901
+    STREAM_CAPTURE_WRONG_THREAD = 908
+    EXTERNAL_DEVICE = 911
+    UNKNOWN = 999
+
+
+STICKY = frozenset({214, 220, 226, 700, 702, 710, *range(714, 720), 721, 810, 911})
+"""The context is lost, and only a new process gets it back."""
+
+_UPGRADE = "upgrade the driver, or install the `cu12` extra for a driver older than 580"
+REMEDIES: dict[int, str] = {
+    Status.SIMULATOR_BUG: "this is a bug in stressd's simulator; please report it",
+    Status.OUT_OF_MEMORY: "stop whatever else is using the GPU's or the host's memory",
+    Status.STUB_LIBRARY: "take the CUDA toolkit's `stubs` folder out of LD_LIBRARY_PATH",
+    Status.INSUFFICIENT_DRIVER: _UPGRADE,
+    Status.CALL_REQUIRES_NEWER_DRIVER: _UPGRADE,
+    Status.DEVICE_UNAVAILABLE: "another process holds the GPU exclusively; stop it",
+    Status.NO_DEVICE: "check `nvidia-smi`, CUDA_VISIBLE_DEVICES and access to /dev/nvidia*",
+    Status.DEVICE_NOT_LICENSED: "license the virtual GPU",
+    Status.NO_BINARY_FOR_GPU: "install the extra (`cu12` or `cu13`) that supports this card",
+    Status.UNSUPPORTED_PTX_VERSION: _UPGRADE,
+    Status.SYSTEM_NOT_READY: "start nvidia-fabricmanager and wait until it is ready",
+    Status.SYSTEM_DRIVER_MISMATCH: "the driver's library and module differ; reboot",
+    Status.COMPAT_NOT_SUPPORTED_ON_DEVICE: "remove the cuda-compat package from the library path",
+    Status.MPS_CONNECTION_FAILED: "start the MPS daemon, or unset CUDA_MPS_PIPE_DIRECTORY",
+}
+"""Statuses that are never the card's fault, with what to do about each."""
+
+
+def status_name(status: int) -> str:
+    try:
+        return Status(status).name
+    except ValueError:
+        return "UNLISTED"
+
+
+class CallError(Exception):
+    """A driver call returned a status that its step does not allow."""
+
+    def __init__(
+        self, call: str, status: int, allowed: tuple[int, ...] = (0,), lane: int | None = None
+    ) -> None:
+        text = f"{call} returned {status} ({status_name(status)})"
+        if allowed != (0,):
+            text += ", expected " + " or ".join(f"{s} ({status_name(s)})" for s in allowed)
+        super().__init__(f"{text}: {REMEDIES[status]}" if status in REMEDIES else text)
+        self.call, self.status, self.lane = call, status, lane

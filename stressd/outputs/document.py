@@ -1,0 +1,84 @@
+"""The JSON report's content. docs/reports.md describes each field."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from stressd.results.evidence import Evidence, GpuEvidence
+from stressd.results.latency import Histogram
+from stressd.results.tally import CaseTally
+from stressd.results.verdict import judge
+
+FORMAT_VERSION = 1
+
+
+def render(evidence: Evidence) -> bytes:
+    judgement, findings = judge(evidence), evidence.all_findings()
+    document = {
+        "format_version": FORMAT_VERSION,
+        "verdict": judgement.verdict,
+        "reasons": judgement.reasons,
+        "backend": "sim" if evidence.simulated else "cuda",
+        "simulated": evidence.simulated,
+        "injected": evidence.injected,
+        "seed": evidence.seed,
+        "duration_seconds": round(evidence.soak_seconds, 3),
+        "run_id": evidence.run_id,
+        "host": evidence.host,
+        "started_at": evidence.started_at,
+        "ended_at": evidence.ended_at,
+        "loop": evidence.loop,
+        "versions": evidence.versions,
+        "settings": evidence.settings,
+        "gpus": [
+            {
+                **msgspec.structs.asdict(gpu.identity),
+                "verdict": own.verdict,
+                "reasons": own.reasons,
+                "failures": gpu.findings.failures.counts.total(),
+                "worker_restarts": gpu.restarts,
+                "faults_injected": sum(injection.fired for injection in gpu.injections),
+                "workloads": {name: _workload(name, gpu) for name in gpu.workloads},
+            }
+            for gpu, own in zip(evidence.gpus, judgement.gpus, strict=True)
+        ],
+        "failures": [failure for each in findings for failure in each.failures.kept],
+        "deviations": [deviation for each in findings for deviation in each.deviations.kept],
+    }
+    # The standard encoder, because it escapes the bytes of a file name that is not UTF-8.
+    return json.dumps(document, indent=1, default=msgspec.to_builtins).encode() + b"\n"
+
+
+def _workload(name: str, gpu: GpuEvidence) -> dict[str, Any]:
+    workload = gpu.workloads[name]
+    tally = workload.tally
+    return {
+        "checks": tally.total("checks"),
+        "failures": gpu.findings.failures.of(name),
+        "deviations": gpu.findings.deviations.of(name),
+        "longest_gap_seconds": round(workload.longest_gap_seconds, 3),
+        "cases": {case: _case(counts) for case, counts in tally.cases.items()},
+        "round_latency": _latency(tally.round_latency),
+        "call_latency": {call: _latency(each) for call, each in sorted(tally.call_latency.items())},
+    }
+
+
+def _case(tally: CaseTally) -> dict[str, Any]:
+    counts = ("checks", "rounds", "void_rounds", "calls", "overlapped_calls")
+    case: dict[str, Any] = {name: getattr(tally, name) for name in counts}
+    if tally.variants:
+        case |= {"variants": tally.variants, "variants_covered": len(tally.covered)}
+    if tally.skipped:
+        case["skipped"] = tally.skipped
+    return case
+
+
+def _latency(histogram: Histogram) -> dict[str, Any]:
+    p50, p99 = histogram.quantile_seconds(0.5), histogram.quantile_seconds(0.99)
+    return {
+        "count": histogram.count,
+        "total_seconds": histogram.sum_ns / 1e9,
+        "p50_seconds": p50 and round(p50, 9),
+        "p99_seconds": p99 and round(p99, 9),
+    }

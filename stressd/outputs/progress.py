@@ -1,0 +1,133 @@
+"""Shows a run as it goes: a live view on a terminal, and periodic log lines anywhere else."""
+
+import contextlib
+import sys
+from collections import deque
+from dataclasses import dataclass
+
+import structlog
+import trio
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Column, Table
+from rich.text import Text
+
+from stressd.durations import format_duration
+from stressd.outputs.text import short_count, short_latency
+from stressd.results.evidence import Evidence, GpuEvidence
+from stressd.results.latency import Histogram
+from stressd.settings import Settings
+
+log = structlog.get_logger()
+_REFRESH_SECONDS = 1.0
+_LIVE_WINDOW = 3  # refreshes; over just one, a rate would jump with the length of the rounds
+
+
+@dataclass
+class Row:
+    gpu: int
+    workload: str
+    checks_per_second: float
+    latency: Histogram
+    failures: int
+
+
+class Meter:
+    """Rates and latencies over the last few readings."""
+
+    def __init__(self, evidence: Evidence, window: int, now: float) -> None:
+        self._evidence = evidence
+        self._history: deque[tuple[float, dict[tuple[str, str], tuple[int, Histogram]]]]
+        self._history = deque([(now, {})], maxlen=window)
+
+    def read(self, now: float) -> list[list[Row]]:
+        """A row for each workload of each GPU."""
+        then, before = self._history[0]
+        totals = {}
+
+        def row(gpu: GpuEvidence, name: str) -> Row:
+            tally, key = gpu.workloads[name].tally, (gpu.identity.uuid, name)
+            checks, latency = tally.total("checks"), Histogram.total(tally.call_latency.values())
+            totals[key] = checks, latency
+            old_checks, old_latency = before.get(key, (0, Histogram()))
+            rate = (checks - old_checks) / max(now - then, 1e-3)
+            failures = gpu.findings.failures.of(name)
+            return Row(gpu.identity.index, name, rate, latency.since(old_latency), failures)
+
+        rows = [[row(gpu, name) for name in gpu.workloads] for gpu in self._evidence.gpus]
+        self._history.append((now, totals))
+        return rows
+
+
+async def show(evidence: Evidence, settings: Settings) -> None:
+    console = Console(stderr=True)
+    on_terminal = all(stream and stream.isatty() for stream in (sys.stdout, sys.stderr))
+    if settings.log_format == "auto" and on_terminal and not console.is_dumb_terminal:
+        with contextlib.suppress(OSError):  # the terminal has gone
+            await _show_live(evidence, console)
+    meter = Meter(evidence, 1, evidence.soak_seconds)
+    while True:
+        await trio.sleep(settings.status_interval_seconds)
+        for gpu, rows in zip(evidence.gpus, meter.read(evidence.soak_seconds), strict=True):
+            log.info(
+                "status",
+                gpu=gpu.identity.index,
+                **_times(evidence),
+                failures=gpu.findings.failures.counts.total(),
+                checks_per_second={row.workload: round(row.checks_per_second) for row in rows},
+            )
+
+
+async def _show_live(evidence: Evidence, console: Console) -> None:
+    meter = Meter(evidence, _LIVE_WINDOW, trio.current_time())
+    with Live(console=console, auto_refresh=False, transient=True) as live:
+        while True:
+            live.update(
+                view(evidence, meter.read(trio.current_time()), console.height), refresh=True
+            )
+            await trio.sleep(_REFRESH_SECONDS)
+
+
+def _times(evidence: Evidence) -> dict[str, str]:
+    times = {"elapsed": format_duration(round(evidence.soak_seconds))}
+    if evidence.requested_seconds:
+        times["left"] = format_duration(round(evidence.requested_seconds - evidence.soak_seconds))
+    return times
+
+
+def view(evidence: Evidence, gpus: list[list[Row]], height: int) -> Group:
+    times = ", ".join(f"{time} {name}" for name, time in _times(evidence).items())
+    heading = Text.assemble(("stressd ", "bold"), times if evidence.soak_seconds else "starting")
+    for caveat in evidence.caveats():
+        heading.append(f"  [{caveat}]", "bold yellow")
+    if any(findings.problems for findings in evidence.all_findings()):
+        heading.append("  [cannot pass: see the log]", "bold yellow")
+
+    rows = [row for own in gpus for row in own]
+    if len(rows) > height - 4:
+        rows = [_merge(own, gpu) for own, gpu in zip(gpus, evidence.gpus, strict=True)]
+    numbers = (Column(name, justify="right") for name in ("checks/s", "p50", "p99", "failures"))
+    table = Table("GPU", "workload", *numbers, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(
+            str(row.gpu),
+            row.workload,
+            short_count(row.checks_per_second),
+            short_latency(row.latency.quantile_seconds(0.5)),
+            short_latency(row.latency.quantile_seconds(0.99)),
+            str(row.failures),
+            style="bold red" if row.failures else None,
+        )
+    if not evidence.requested_seconds:
+        return Group(heading.append("  Ctrl-C stops and reports", "dim"), table)
+    bar = Table.grid()
+    bar.add_row(ProgressBar(evidence.requested_seconds, evidence.soak_seconds, width=60))
+    return Group(heading, bar, table)
+
+
+def _merge(rows: list[Row], gpu: GpuEvidence) -> Row:
+    """One row for a GPU, for a terminal too short to show each workload."""
+    rate = sum(row.checks_per_second for row in rows)
+    latency = Histogram.total(row.latency for row in rows)
+    return Row(gpu.identity.index, "all", rate, latency, gpu.findings.failures.counts.total())

@@ -1,0 +1,117 @@
+"""The summary on standard output. Its last line is the verdict."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from stressd.durations import format_duration
+from stressd.outputs.text import printable, short_count, short_latency
+from stressd.results.evidence import Evidence, GpuEvidence
+from stressd.results.failure import Failure
+from stressd.results.latency import Histogram
+from stressd.results.verdict import RunJudgement, Verdict
+
+_SHOWN_MAX = 10
+_CALLS_SHOWN_MAX = 4
+_STYLES = {Verdict.PASS: "bold green", Verdict.FAIL: "bold red", Verdict.INCOMPLETE: "bold yellow"}
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit with status 1, which here means a faulty GPU."""
+        self.quiet = True
+
+    def line_of(self, text: str, style: str = "") -> None:
+        self.print(Text(printable(text), style), soft_wrap=True)
+
+
+def print_summary(evidence: Evidence, judgement: RunJudgement, reports: Sequence[Path]) -> None:
+    console = _Console(width=None if sys.stdout and sys.stdout.isatty() else 120)
+    # The verdict is in the report and the exit status, whether or not anyone is reading.
+    with contextlib.suppress(OSError):
+        for gpu, own in zip(evidence.gpus, judgement.gpus, strict=True):
+            index, uuid, name = gpu.identity.index, gpu.identity.uuid, gpu.identity.name
+            verdict = own.verdict.upper()
+            console.line_of(f"GPU {index}: {verdict}  {name}  {uuid}", _STYLES[own.verdict])
+            console.print(Padding.indent(_table(gpu, evidence.soak_seconds), 2))
+            for note in _notes(gpu):
+                console.line_of(f"  {note}")
+            console.line()
+        findings = evidence.all_findings()
+        _print_failures(console, "Failures", [f for own in findings for f in own.failures.kept])
+        _print_failures(console, "Deviations", [f for own in findings for f in own.deviations.kept])
+        for path in reports:
+            console.line_of(f"Report: {path}")
+        for reason in judgement.reasons:
+            console.line_of(f"Reason: {reason}")
+        count = len(evidence.gpus)
+        facts = [f"{count} GPU{'s' * (count != 1)}", format_duration(evidence.soak_seconds)]
+        facts += [f"seed {evidence.seed}", *evidence.caveats()]
+        facts += ["Python loop"] * (evidence.loop == "python")
+        verdict = judgement.verdict.upper()
+        console.line_of(f"Verdict: {verdict} ({', '.join(facts)})", _STYLES[judgement.verdict])
+
+
+def _table(gpu: GpuEvidence, seconds: float) -> Table:
+    names = ("cases", "checks", "checks/s", "p50", "p99", "overlap", "failures")
+    numbers = (Column(name, justify="right") for name in names)
+    table = Table("workload", *numbers, box=None, pad_edge=False, collapse_padding=True)
+    for name, workload in gpu.workloads.items():
+        tally, failures = workload.tally, gpu.findings.failures.of(name)
+        latency, checks = Histogram.total(tally.call_latency.values()), tally.total("checks")
+        table.add_row(
+            name,
+            f"{sum(case.checks > 0 for case in tally.cases.values())}/{len(tally.cases)}",
+            f"{checks:,}",
+            short_count(checks / seconds) if seconds else "-",
+            short_latency(latency.quantile_seconds(0.5)),
+            short_latency(latency.quantile_seconds(0.99)),
+            f"{tally.total('overlapped_calls') / max(tally.total('calls'), 1):.0%}",
+            str(failures),
+            style="red" if failures else None,
+        )
+    return table
+
+
+def _notes(gpu: GpuEvidence) -> Iterator[str]:
+    """What the run did not cover."""
+    for name, workload in gpu.workloads.items():
+        cases = workload.tally.cases
+        for case, tally in cases.items():
+            if tally.skipped:
+                yield f"{name}/{case} was skipped: {tally.skipped}"
+            elif tally.checks and len(tally.covered) < tally.variants:
+                yield f"{name}/{case} covered {len(tally.covered)} of its {tally.variants} variants"
+        unreached = [
+            case for case, tally in cases.items() if not tally.checks and not tally.skipped
+        ]
+        if 0 < len(unreached) < len(cases):
+            yield f"{name} has no checks in: {', '.join(unreached)}"
+        if void := workload.tally.total("void_rounds"):
+            yield f"{name}: void rounds: {void}"
+        if deviations := gpu.findings.deviations.of(name):
+            yield f"{name}: deviations from measured behaviour: {deviations}"
+    if gpu.restarts:
+        yield f"worker restarts: {gpu.restarts}"
+
+
+def _print_failures(console: _Console, title: str, failures: list[Failure]) -> None:
+    if not failures:
+        return
+    # The first of each GPU, workload and kind come first, so that a flood hides no other fault.
+    firsts = {(f.gpu, f.workload, f.kind): f.id for f in reversed(failures)}
+    shown = sorted(failures, key=lambda failure: failure.id not in firsts.values())[:_SHOWN_MAX]
+    console.line_of(f"{title}{' (more are in the report)' * (len(failures) > len(shown))}:", "bold")
+    for failure in shown:
+        console.line_of(f"  {failure.kind}: {failure.place()}")
+        console.line_of(f"    {failure.message}")
+        if calls := failure.in_flight:
+            more = f" and {len(calls) - _CALLS_SHOWN_MAX} more" * (len(calls) > _CALLS_SHOWN_MAX)
+            console.line_of(f"    in flight: {', '.join(map(str, calls[:_CALLS_SHOWN_MAX]))}{more}")
+    console.line()

@@ -1,0 +1,86 @@
+"""What the supervisor and a worker say to each other, one JSON object to a line.
+
+The supervisor writes one order to the worker's standard input, and later a second line to stop
+it gently. End-of-file there means that the supervisor is gone, and the worker exits at once.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+from stressd.results.failure import Failure
+from stressd.results.fault import Fault
+from stressd.results.identity import GpuIdentity
+from stressd.results.tally import Tally
+
+LINE_BYTES_MAX = 4 << 20
+EXIT_EXPLAINED = 70
+"""A worker's exit status once it has sent the failure or problem that ends it."""
+
+
+class Assignment(Struct):
+    target: str
+    options: dict[str, Any]
+    first_rounds: dict[str, int]
+    """The selected cases, each with the number to go on from."""
+
+
+class Soak(Struct):
+    uuid: str
+    seed: int
+    cores: int
+    workloads: dict[str, Assignment]
+    faults: dict[int, Fault]
+    """Those still to come on this GPU, by their place in the settings."""
+
+
+class Order(Struct):
+    simulated_gpus: int
+    """0 for the real driver."""
+    board_descriptor: int
+    soak: Soak | None
+    """None asks only for the list of GPUs."""
+
+
+class Found(Struct, tag=True):
+    gpus: list[GpuIdentity]
+    listed: list[str]
+    """The PCI addresses that nvidia-smi shows, whether or not CUDA does."""
+    versions: dict[str, str]
+
+
+class Loaded(Struct, tag=True):
+    """Set-up is over and the load begins."""
+
+    loop: str
+    versions: dict[str, str]
+
+
+class Progress(Struct, tag=True):
+    increments: dict[str, Tally]
+
+
+class Failed(Struct, tag=True):
+    failure: Failure
+    deviation: bool = False
+
+
+class Problem(Struct, tag=True):
+    """Something that is not the card's fault, but keeps the run from passing."""
+
+    message: str
+    workload: str | None = None
+    abandoned: bool = False
+    """The workload, or with none the whole worker, will not go on."""
+    traceback: str | None = None
+
+
+class Injected(Struct, tag=True):
+    fault: int
+
+
+class Done(Struct, tag=True):
+    """Every round was checked, and the context closed cleanly."""
+
+
+Message = Found | Loaded | Progress | Failed | Problem | Injected | Done

@@ -1,0 +1,1 @@
+"""The evidence that a run gathers, and the verdict that follows from it."""

@@ -1,0 +1,103 @@
+"""Everything that a run has learnt. It only grows, and it outlives any worker."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from stressd.results.failure import Failure, FailureKind
+from stressd.results.fault import Fault
+from stressd.results.identity import GpuIdentity
+from stressd.results.tally import Tally
+
+KEPT_MAX = 10
+"""Failures kept whole, for each GPU, workload and kind. The rest are only counted."""
+PROBLEMS_MAX = 20
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+@dataclass
+class FailureLog:
+    counts: Counter[tuple[str | None, FailureKind]] = field(default_factory=Counter)
+    """By workload and kind."""
+    kept: list[Failure] = field(default_factory=list)
+
+    def add(self, failure: Failure) -> int:
+        """Returns how many of this workload and kind there now are."""
+        self.counts[failure.workload, failure.kind] += 1
+        count = self.counts[failure.workload, failure.kind]
+        if count <= KEPT_MAX:
+            self.kept.append(failure)
+        return count
+
+    def of(self, workload: str) -> int:
+        return sum(count for (name, _), count in self.counts.items() if name == workload)
+
+
+@dataclass
+class Findings:
+    failures: FailureLog = field(default_factory=FailureLog)
+    deviations: FailureLog = field(default_factory=FailureLog)
+    problems: list[str] = field(default_factory=list)
+    """What went wrong through no fault of the card."""
+
+    def add_problem(self, problem: str) -> bool:
+        """Returns whether it was new, and there was room for it."""
+        new = problem not in self.problems and len(self.problems) < PROBLEMS_MAX
+        if new:
+            self.problems.append(problem)
+        return new
+
+
+@dataclass
+class WorkloadEvidence:
+    tally: Tally = field(default_factory=Tally)
+    longest_gap_seconds: float = 0
+    """The longest time under load without a completed check."""
+
+
+@dataclass
+class Injection:
+    fault: Fault
+    fired: int = 0
+
+
+@dataclass
+class GpuEvidence:
+    identity: GpuIdentity
+    workloads: dict[str, WorkloadEvidence]
+    injections: list[Injection] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
+    restarts: int = 0
+    stopped_cleanly: bool = False
+
+
+@dataclass
+class Evidence:
+    run_id: str
+    host: str
+    seed: int
+    simulated: bool
+    injected: bool
+    settings: dict[str, Any]
+    """As they were resolved, ready for JSON."""
+    requested_seconds: float | None
+    stall_timeout_seconds: float
+    started_at: str = field(default_factory=timestamp)
+    ended_at: str | None = None
+    soak_seconds: float = 0
+    loop: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    gpus: list[GpuEvidence] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
+    """Those that belong to no one GPU."""
+
+    def all_findings(self) -> list[Findings]:
+        return [self.findings, *(gpu.findings for gpu in self.gpus)]
+
+    def caveats(self) -> list[str]:
+        """The words that every output must carry."""
+        return ["simulated"] * self.simulated + ["faults injected"] * self.injected

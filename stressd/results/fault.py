@@ -1,0 +1,44 @@
+"""A fault that the user asked for, and the syntax of `--inject`."""
+
+import typing
+from typing import Any, Literal
+
+import msgspec
+
+from stressd.durations import parse_duration
+from stressd.errors import unknown
+
+FaultKind = Literal["corrupt", "error", "fatal", "hang", "crash"]
+_KEYS = ("gpu", "workload", "case", "after", "count")
+_COUNT_MAX = 10**9
+
+
+class Fault(msgspec.Struct, frozen=True):
+    kind: FaultKind
+    gpu: str | None = None
+    """An index or UUID. None means the first selected GPU."""
+    workload: str | None = None
+    case: str | None = None
+    after_seconds: float = 0
+    count: int = 1
+
+
+def parse_fault(text: str) -> Fault:
+    """Read `KIND[:key=value,...]`. Raises ValueError or UsageError."""
+    kind, _, rest = (part.strip() for part in text.partition(":"))
+    if kind not in typing.get_args(FaultKind):
+        raise unknown("kind of fault", kind, typing.get_args(FaultKind))
+    fields: dict[str, Any] = {}
+    for pair in rest.split(",") if rest else ():
+        key, _, value = (part.strip() for part in pair.partition("="))
+        if key not in _KEYS:
+            raise unknown("fault parameter", key, _KEYS)
+        if not value or key in fields:
+            raise ValueError(f"give {key} once, as {key}=VALUE")
+        fields[key] = value
+    count = fields.pop("count", "1")
+    if not (count.isdecimal() and 0 < int(count) <= _COUNT_MAX):
+        raise ValueError(f"count must be a whole number from 1 to {_COUNT_MAX}")
+    after_seconds = parse_duration(fields.pop("after", 0), zero_ok=True)
+    kind = typing.cast(FaultKind, kind)
+    return Fault(kind, after_seconds=after_seconds, count=int(count), **fields)

@@ -1,0 +1,52 @@
+"""Counts for one workload on one GPU. A worker sends increments, and the supervisor sums them."""
+
+import msgspec
+
+from stressd.results.latency import Histogram
+
+
+class CaseTally(msgspec.Struct):
+    checks: int = 0
+    rounds: int = 0
+    void_rounds: int = 0
+    calls: int = 0
+    overlapped_calls: int = 0
+    next_round: int = 0
+    covered: set[int] = set()
+    variants: int = 0
+    """How many variants the case goes through, one to a round; 0 if each round has them all."""
+    skipped: str | None = None
+
+    def add(self, other: "CaseTally") -> None:
+        self.checks += other.checks
+        self.rounds += other.rounds
+        self.void_rounds += other.void_rounds
+        self.calls += other.calls
+        self.overlapped_calls += other.overlapped_calls
+        self.next_round = max(self.next_round, other.next_round)
+        self.covered |= other.covered
+        self.variants = other.variants or self.variants
+        self.skipped = other.skipped or self.skipped
+
+
+class Tally(msgspec.Struct):
+    cases: dict[str, CaseTally] = {}
+    call_latency: dict[str, Histogram] = {}
+    round_latency: Histogram = msgspec.field(default_factory=Histogram)
+    last_check_time: float = 0
+    """Seconds since the epoch; 0 before the first check."""
+
+    def case(self, name: str) -> CaseTally:
+        return self.cases.setdefault(name, CaseTally())
+
+    def total(self, count: str) -> int:
+        """The sum over all cases of one of their counts."""
+        return sum(getattr(case, count) for case in self.cases.values())
+
+    def add(self, other: "Tally") -> None:
+        for name, case in other.cases.items():
+            self.case(name).add(case)
+        for name, histogram in other.call_latency.items():
+            self.call_latency.setdefault(name, Histogram()).add(histogram)
+        self.round_latency.add(other.round_latency)
+        self.last_check_time = other.last_check_time or self.last_check_time

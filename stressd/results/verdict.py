@@ -1,0 +1,97 @@
+"""The verdict: one pure function of the evidence. Every output only renders it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+from stressd.durations import format_duration
+from stressd.results.evidence import Evidence, Findings, GpuEvidence, WorkloadEvidence
+
+_GAP_FLOOR_SECONDS = 10
+_BARREN_ROUNDS = 3
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    INCOMPLETE = "incomplete"
+
+    @property
+    def exit_status(self) -> int:
+        return {Verdict.PASS: 0, Verdict.FAIL: 1, Verdict.INCOMPLETE: 3}[self]
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    reasons: list[str]
+
+
+@dataclass(frozen=True)
+class RunJudgement(Judgement):
+    gpus: list[Judgement]
+    """In the order of the evidence's GPUs."""
+
+
+def judge(evidence: Evidence) -> RunJudgement:
+    unfinished = list(_unfinished(evidence))
+    failures = list(_failures(evidence.findings))
+    doubts = [*evidence.findings.problems, *unfinished]
+    gpus = []
+    for gpu in evidence.gpus:
+        own_failures = list(_failures(gpu.findings))
+        own_doubts = list(gpu.findings.problems)
+        # Gaps and restarts follow from a failure or a problem, and would only repeat it.
+        if evidence.ended_at and not own_failures and not own_doubts:
+            own_doubts += _shortfalls(gpu, evidence)
+        gpus.append(_weigh(own_failures, own_doubts + unfinished))
+        failures += (f"GPU {gpu.identity.index}: {reason}" for reason in own_failures)
+        doubts += (f"GPU {gpu.identity.index}: {reason}" for reason in own_doubts)
+    if not evidence.gpus and not doubts:
+        doubts.append("no GPU was tested")
+    whole = _weigh(failures, doubts)
+    return RunJudgement(whole.verdict, whole.reasons, gpus)
+
+
+def _weigh(failures: list[str], doubts: list[str]) -> Judgement:
+    verdict = Verdict.FAIL if failures else Verdict.INCOMPLETE if doubts else Verdict.PASS
+    return Judgement(verdict, failures + doubts)
+
+
+def _failures(findings: Findings) -> Iterator[str]:
+    for (workload, kind), count in findings.failures.counts.items():
+        place = f"in {workload}" if workload else "outside any workload"
+        yield f"{count} {kind} failure{'s' * (count > 1)} {place}"
+
+
+def _unfinished(evidence: Evidence) -> Iterator[str]:
+    done, asked = evidence.soak_seconds, evidence.requested_seconds
+    if evidence.ended_at is None:
+        yield "the run has not ended: it is still going, or it died"
+    elif evidence.gpus and asked is not None and done < asked:
+        yield f"the run was cut short after {format_duration(done)} of {format_duration(asked)}"
+
+
+def _shortfalls(gpu: GpuEvidence, evidence: Evidence) -> Iterator[str]:
+    # In a short run, a gap that is under the timeout may still be most of the run.
+    half = max(evidence.soak_seconds / 2, _GAP_FLOOR_SECONDS)
+    for name, workload in gpu.workloads.items():
+        yield from _lapses(name, workload, min(evidence.stall_timeout_seconds, half))
+    for injection in gpu.injections:
+        fate = "was not caught" if injection.fired else "never fired"
+        yield f"the injected {injection.fault.kind} fault {fate}"
+    if gpu.restarts:
+        yield "its worker had to be restarted"
+    if not gpu.stopped_cleanly:
+        yield "its worker did not stop cleanly"
+
+
+def _lapses(name: str, workload: WorkloadEvidence, gap_max_seconds: float) -> Iterator[str]:
+    if not workload.tally.total("checks"):
+        yield f"{name} completed no check"
+        return
+    if workload.longest_gap_seconds > gap_max_seconds:
+        yield f"{name} went {format_duration(workload.longest_gap_seconds)} without a check"
+    for case, tally in workload.tally.cases.items():
+        if tally.rounds >= _BARREN_ROUNDS and not tally.checks:
+            yield f"{name}/{case} completed no check in {tally.rounds} rounds"

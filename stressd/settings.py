@@ -1,0 +1,160 @@
+"""The settings of a run: what each one is, and how its text is read."""
+
+import ipaddress
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stressd.api import Workload
+from stressd.durations import parse_duration
+from stressd.errors import unknown
+from stressd.options import Machine, option, options_of
+from stressd.results.fault import Fault, parse_fault
+
+_LIST_MAX = 256
+_DAY = 86400
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+DEFAULT_ADDRESS = Address("127.0.0.1", 19400)
+
+
+def parse_address(text: str) -> Address:
+    match = re.fullmatch(r"(?:\[([^\]]+)\]|([\w.-]{1,253})):([0-9]{1,5})", text)
+    if not match or int(match[3]) > 65535:
+        raise ValueError("expected HOST:PORT, such as 0.0.0.0:19400, or off")
+    return Address(str(ipaddress.IPv6Address(match[1])) if match[1] else match[2], int(match[3]))
+
+
+def parse_names(value: object) -> tuple[str, ...]:
+    """A list, or names with commas between them. Repeats are dropped."""
+    items = value if isinstance(value, list | tuple) else str(value).split(",")
+    names = tuple(dict.fromkeys(filter(None, (str(item).strip() for item in items))))
+    if not 0 < len(names) <= _LIST_MAX:
+        raise ValueError(f"expected from 1 to {_LIST_MAX} names, with commas between them")
+    return names
+
+
+def _listen(value: object) -> str:
+    text = str(value).strip()
+    return "off" if text.lower() == "off" else str(parse_address(text))
+
+
+def _faults(value: object) -> tuple[Fault, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    if len(items) > _LIST_MAX:
+        raise ValueError(f"expected at most {_LIST_MAX} faults")
+    return tuple(parse_fault(str(item)) for item in items)
+
+
+def _path(value: object) -> Path:
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError("expected a path")
+    try:
+        return Path(value).expanduser().absolute()
+    except RuntimeError as error:
+        raise ValueError(error) from None
+
+
+def _choice(what: str, *valid: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        text = str(value).strip().lower()
+        if text not in valid:
+            raise unknown(what, str(value), valid)
+        return text
+
+    return parse
+
+
+@dataclass(frozen=True)
+class Selection:
+    """One workload, as the settings ask for it."""
+
+    workload: Workload
+    target: str
+    cases: tuple[str, ...]
+    options: Mapping[str, Any]
+    """Only those that the user gave."""
+
+    def options_on(self, machine: Machine) -> dict[str, Any]:
+        declared = options_of(self.workload.options).items()
+        return {name: each.default_on(machine) for name, each in declared} | dict(self.options)
+
+
+@dataclass(frozen=True)
+class Settings:
+    duration: float | None = option(
+        None, "How long to run. Without it, until stopped.", parse=parse_duration
+    )
+    profile: str = option("driver", "A built-in set of settings, applied beneath your own.")
+    workloads: tuple[str, ...] = option(
+        (), "The workloads to run. By default, the profile's.", parse=parse_names
+    )
+    gpus: tuple[str, ...] = option(
+        (), "The GPUs to test, by nvidia-smi index or UUID. By default, all.", parse=parse_names
+    )
+    backend: str = option(
+        "cuda",
+        "cuda, sim, or auto, which simulates only where there is no NVIDIA driver or device.",
+        parse=_choice("backend", "cuda", "sim", "auto"),
+    )
+    seed: int | None = option(
+        None, "Decides every round's inputs. By default, random.", low=0, high=2**53 - 1
+    )
+    fail_fast: bool = option(False, "Stop at the first failure.")
+    expect_gpus: int | None = option(
+        None, "The run is incomplete if it finds fewer GPUs than this.", low=1, high=1024
+    )
+    inject: tuple[Fault, ...] = option(
+        (), "Faults to inject, each KIND[:gpu=N,workload=W,case=C,after=2s,count=1].", parse=_faults
+    )
+    listen: str | None = option(
+        None, f"HOST:PORT for /metrics and /healthz, or off. By default, {DEFAULT_ADDRESS}.",
+        parse=_listen,
+    )  # fmt: skip
+    report: Path | None = option(None, "Write the JSON report here as well.", parse=_path)
+    state_dir: Path | None = option(
+        None, "Where reports are kept. By default, systemd's or the XDG state folder.", parse=_path
+    )
+    log_format: str = option(
+        "auto",
+        "console, json, or auto: console, with a live view on a terminal.",
+        parse=_choice("log format", "auto", "console", "json"),
+    )
+    status_interval_seconds: float = option(
+        10.0, "Time between status lines, without a live view.", parse=parse_duration, low=0.1
+    )
+    hang_timeout_seconds: float = option(
+        60.0,
+        "One driver call in flight for longer than this is a failure.",
+        parse=parse_duration,
+        low=1,
+        high=_DAY,
+    )
+    stall_timeout_seconds: float = option(
+        120.0,
+        "Start-up, or a workload's time without a check, past this makes the run incomplete.",
+        parse=parse_duration,
+        low=1,
+        high=_DAY,
+    )
+    stop_timeout_seconds: float = option(
+        15.0,
+        "How long a worker may take to stop before it is killed.",
+        parse=parse_duration,
+        low=1,
+        high=_DAY,
+    )
+    sim_gpus: int = option(1, "How many GPUs the simulated rig has.", low=1, high=128)
+
+    selections: Mapping[str, Selection] = field(default_factory=dict)
+    """Not a key: `workloads`, joined with each one's own table."""

@@ -1,0 +1,1 @@
+"""Starts, watches and stops the workers. It never calls the driver."""

@@ -1,0 +1,72 @@
+"""Which GPUs there are, which of them to test, and whether any is missing."""
+
+from collections.abc import Iterator, Sequence
+
+import trio
+
+from stressd import protocol
+from stressd.errors import UsageError, unknown
+from stressd.results.identity import GpuIdentity
+from stressd.settings import Settings
+from stressd.supervisor.child import Child
+from stressd.supervisor.host import Host
+from stressd.supervisor.recorder import Recorder
+
+
+async def discover(recorder: Recorder) -> protocol.Found | None:
+    """Ask a child, since even starting the driver can hang. None if it could not say."""
+    settings, found = recorder.settings, None
+    deadline = trio.current_time() + settings.stall_timeout_seconds
+
+    def handle(message: protocol.Message) -> None:
+        nonlocal found
+        recorder.record(message)
+        if isinstance(message, protocol.Found):
+            found = message
+
+    def stalled() -> str | None:
+        return "the search for GPUs stalled" if trio.current_time() > deadline else None
+
+    await Child(settings, recorder.evidence.simulated, recorder.stop, handle, stalled).run(None)
+    return found
+
+
+def pick(name: str, gpus: Sequence[GpuIdentity], what: str = "GPU") -> list[GpuIdentity]:
+    """The GPUs that an index, a UUID or the start of one stands for.
+
+    An index stands for more than one only where a card is split by MIG.
+    """
+    if name.isdecimal():
+        matches = [gpu for gpu in gpus if str(gpu.index) == (name.lstrip("0") or "0")]
+        if not matches:
+            wanted = int(name[:18])
+            nearest = min((gpu.index for gpu in gpus), key=lambda index: abs(index - wanted))
+            raise unknown(what, name, [str(nearest)])
+        return matches
+    matches = [gpu for gpu in gpus if len(name) > 4 and gpu.uuid.lower().startswith(name.lower())]
+    if len(matches) > 1:
+        raise UsageError(f"{name!r} is the start of more than one GPU's UUID")
+    if not matches:
+        raise unknown(what, name, [label for gpu in gpus for label in (gpu.uuid, str(gpu.index))])
+    return matches
+
+
+def select(gpus: Sequence[GpuIdentity], names: Sequence[str]) -> list[GpuIdentity]:
+    chosen = {gpu for name in names for gpu in pick(name, gpus)} if names else gpus
+    return sorted(chosen, key=lambda gpu: (gpu.index, gpu.uuid))
+
+
+def missing(found: protocol.Found, settings: Settings, host: Host | None) -> Iterator[str]:
+    """GPUs that should be tested and cannot be. A simulated rig has no `host`."""
+    if settings.expect_gpus and len(found.gpus) < settings.expect_gpus:
+        yield f"{settings.expect_gpus} GPUs were expected, but CUDA shows {len(found.gpus)}"
+    if host is None or settings.gpus or "CUDA_VISIBLE_DEVICES" in host.environment:
+        return
+    absent = set(found.listed)
+    if not host.fenced():
+        absent |= {a for a, driver in host.nvidia_gpus().items() if driver in (None, "nvidia")}
+    for address in sorted(absent - {gpu.pci_address for gpu in found.gpus}):
+        yield (
+            f"the GPU at {address} is on the bus, but CUDA does not show it; check `nvidia-smi` "
+            "and the kernel log, or name the GPUs to test with --gpus"
+        )

@@ -1,0 +1,135 @@
+"""Keeps one GPU under load: starts its worker, hears it, and restarts it when it dies."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import structlog
+import trio
+
+from stressd import protocol
+from stressd.durations import format_duration
+from stressd.results.evidence import GpuEvidence
+from stressd.supervisor.child import Child
+from stressd.supervisor.recorder import Recorder
+
+log = structlog.get_logger()
+_DELAY_MIN_SECONDS = 0.25
+_DELAY_MAX_SECONDS = 60
+
+
+class Keeper:
+    def __init__(
+        self,
+        gpu: GpuEvidence,
+        options: Mapping[str, dict[str, Any]],
+        cores: int,
+        recorder: Recorder,
+    ) -> None:
+        self._gpu, self._options, self._cores, self._recorder = gpu, options, cores, recorder
+        self._settings, self._stop = recorder.settings, recorder.stop
+        self._log = log.bind(gpu=gpu.identity.index)
+        self.settled = trio.Event()
+        """Set once the first worker is under load, or has gone without getting there."""
+        self._hopeless = False
+        self._progress_at: dict[str, float] = {}
+        """When each workload of the present worker last completed a check."""
+
+    async def run(self) -> None:
+        """Returns when the run stops, or at once if this GPU cannot be used at all."""
+        simulated, delay = self._recorder.evidence.simulated, _DELAY_MIN_SECONDS
+        while True:
+            self._started_at, self._loaded = trio.current_time(), False
+            self._progress_at, self._abandoned = {}, set[str | None]()
+            child = Child(self._settings, simulated, self._stop, self._handle, self._stalled)
+            done = await child.run(self._orders())
+            self._gpu.stopped_cleanly = done and self._stop.requested.is_set()
+            self.settled.set()
+            if done or self._hopeless:
+                return
+            if trio.current_time() - self._started_at > _DELAY_MAX_SECONDS:
+                delay = _DELAY_MIN_SECONDS
+            with trio.move_on_after(delay):
+                await self._stop.requested.wait()
+                return
+            delay = min(2 * delay, _DELAY_MAX_SECONDS)
+            self._gpu.restarts += 1
+            self._log.warning("restarting the worker", restarts=self._gpu.restarts)
+
+    def _orders(self) -> protocol.Soak:
+        workloads = {}
+        for name, selection in self._settings.selections.items():
+            cases = self._gpu.workloads[name].tally.cases
+            first_rounds = {case: cases[case].next_round for case in selection.cases}
+            workloads[name] = protocol.Assignment(
+                selection.target, self._options[name], first_rounds
+            )
+        faults = {
+            key: msgspec.structs.replace(
+                each.fault,
+                count=each.fault.count - each.fired,
+                after_seconds=each.fault.after_seconds - self._recorder.evidence.soak_seconds,
+            )
+            for key, each in enumerate(self._gpu.injections)
+            if each.fired < each.fault.count
+        }
+        seed = self._recorder.evidence.seed
+        return protocol.Soak(self._gpu.identity.uuid, seed, self._cores, workloads, faults)
+
+    def _handle(self, message: protocol.Message) -> None:
+        self._recorder.record(message, self._gpu)
+        match message:
+            case protocol.Progress():
+                self._note_progress(message)
+            case protocol.Loaded():
+                self._note_load(message)
+            case protocol.Injected():
+                self._gpu.injections[message.fault].fired += 1
+            case protocol.Problem(abandoned=True):
+                self._abandoned.add(message.workload)
+                self._progress_at.pop(message.workload or "", None)
+                # After a restart the cause may pass, so only the first worker's word is final.
+                self._hopeless |= message.workload is None and not self._gpu.restarts
+
+    def _note_load(self, message: protocol.Loaded) -> None:
+        evidence = self._recorder.evidence
+        if message.loop == "python" and evidence.loop is None:
+            log.warning(
+                "calls are issued from Python, which is far slower and races less; "
+                "install a C compiler and Python's headers, then reinstall stressd"
+            )
+        evidence.loop = message.loop
+        evidence.versions |= message.versions
+        running = self._gpu.workloads.keys() - self._abandoned
+        self._progress_at = {name: trio.current_time() for name in running}
+        self._loaded = True
+        self.settled.set()
+
+    def _note_progress(self, message: protocol.Progress) -> None:
+        self._measure_gaps()
+        for name, increment in message.increments.items():
+            workload = self._gpu.workloads[name]
+            for case, tally in increment.cases.items():
+                if tally.skipped and not workload.tally.cases[case].skipped:
+                    self._log.warning(f"skipped: {tally.skipped}", workload=name, case=case)
+            workload.tally.add(increment)
+            if increment.total("checks") and name in self._progress_at:
+                self._progress_at[name] = trio.current_time()
+
+    def _measure_gaps(self) -> dict[str, float]:
+        if self._stop.requested.is_set():
+            return {}
+        gaps = {name: trio.current_time() - then for name, then in self._progress_at.items()}
+        for name, gap in gaps.items():
+            workload = self._gpu.workloads[name]
+            workload.longest_gap_seconds = max(workload.longest_gap_seconds, gap)
+        return gaps
+
+    def _stalled(self) -> str | None:
+        limit = self._settings.stall_timeout_seconds
+        if not self._loaded and trio.current_time() - self._started_at > limit:
+            return f"the worker was not ready within {format_duration(limit)}"
+        late = [name for name, gap in self._measure_gaps().items() if gap > limit]
+        return (
+            f"no check for {format_duration(limit)} in {', '.join(sorted(late))}" if late else None
+        )

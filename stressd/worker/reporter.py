@@ -1,0 +1,109 @@
+"""A worker's voice. Failures go out at once; counts are gathered and sent at intervals."""
+
+import threading
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from stressd import protocol
+from stressd.errors import Skip, Unusable, UsageError
+from stressd.gpu.board import Board
+from stressd.gpu.loop import Seat
+from stressd.gpu.status import REMEDIES, STICKY, CallError
+from stressd.gpu.steps import Array
+from stressd.results.failure import Failure
+from stressd.results.latency import Histogram
+from stressd.results.tally import CaseTally, Tally
+
+_TEXT_MAX = 4000
+
+
+class Reporter:
+    def __init__(
+        self, send: Callable[[protocol.Message], None], board: Board, on_fatal: Callable[[], None]
+    ) -> None:
+        self._send, self._board, self._on_fatal = send, board, on_fatal
+        self._lock = threading.RLock()
+        self._increments: defaultdict[str, Tally] = defaultdict(Tally)
+        self._seats: defaultdict[str, list[Seat]] = defaultdict(list)
+        self._sent: dict[str, Array] = {}
+        self._heard_from: set[str] = set()
+
+    def send(self, message: protocol.Message) -> None:
+        with self._lock:
+            self._send(message)
+
+    def watch(self, workload: str, seat: Seat) -> None:
+        """Report the latencies of this seat's calls as the workload's."""
+        with self._lock:
+            self._seats[workload].append(seat)
+
+    def count(self, workload: str, case: str, tally: CaseTally, duration_ns: int = 0) -> None:
+        with self._lock:
+            increment = self._increments[workload]
+            increment.case(case).add(tally)
+            if duration_ns:
+                increment.round_latency.observe(duration_ns)
+            if tally.checks:
+                increment.last_check_time = time.time()
+            if tally.checks and workload not in self._heard_from:
+                self._heard_from.add(workload)
+                self.flush()
+
+    def fail(self, failure: Failure, *, deviation: bool = False, **place: Any) -> None:
+        failure = msgspec.structs.replace(failure, message=failure.message[:_TEXT_MAX], **place)
+        self.send(protocol.Failed(failure, deviation))
+
+    def blame(self, error: Exception, *, abandoned: bool = False, **place: Any) -> None:
+        """Report an exception as the card's failure or as our own problem, whichever it is."""
+        if isinstance(error, CallError) and error.status not in REMEDIES:
+            self._blame_call(error, place)
+            return
+        text, trace = str(error), None
+        if not isinstance(error, CallError | Skip | Unusable | UsageError):
+            text = f"internal error: {error!r}"
+            trace = "".join(traceback.format_exception(error))[-_TEXT_MAX:]
+        if "case" in place:
+            text = f"case {place['case']}: {text}"
+        self.send(protocol.Problem(text[:_TEXT_MAX], place.get("workload"), abandoned, trace))
+
+    def flush(self) -> None:
+        with self._lock:
+            for workload in self._seats:
+                self._gather_latencies(workload)
+            self._send(protocol.Progress(dict(self._increments)))
+            self._increments.clear()
+
+    def _blame_call(self, error: CallError, place: dict[str, Any]) -> None:
+        fatal = error.status in STICKY
+        failure = Failure(
+            kind="fatal" if fatal else "api_error",
+            message=f"{error}: the context is lost" if fatal else str(error),
+            lane=error.lane,
+            call=error.call,
+            status=error.status,
+            in_flight=self._board.in_flight() if fatal else [],
+        )
+        # The lock is kept, so that the other workloads do not report the same lost context.
+        with self._lock:
+            self.fail(failure, **place)
+            if fatal:
+                self.flush()
+                self._on_fatal()
+
+    def _gather_latencies(self, workload: str) -> None:
+        names = list(self._board.names)
+        now = np.sum([seat.tally[: len(names)] for seat in self._seats[workload]], axis=0)
+        new = now.copy()
+        if workload in self._sent:
+            new[: len(self._sent[workload])] -= self._sent[workload]
+        self._sent[workload] = now
+        for name, (*buckets, sum_ns) in zip(names, new.tolist(), strict=True):
+            if sum_ns or any(buckets):
+                counts = {index: count for index, count in enumerate(buckets) if count}
+                self._increments[workload].call_latency[name] = Histogram(counts, sum_ns)

@@ -1,0 +1,29 @@
+"""Which case runs next, and under what number."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
+
+from stressd.api import Case
+
+
+class Rotation:
+    def __init__(self, cases: Iterable[Case], first_rounds: Mapping[str, int]) -> None:
+        self.cases = deque(case for case in cases if case.name in first_rounds)
+        self.numbers = dict(first_rounds)
+        self._due: dict[str, float] = {}
+
+    def take(self) -> tuple[Case, int]:
+        """The next case that is not resting; if all are, the next anyway."""
+        now = time.monotonic()
+        resting = [self._due.get(case.name, now) > now for case in self.cases]
+        self.cases.rotate(-1 if all(resting) else -1 - resting.index(False))
+        case = self.cases[-1]
+        self.numbers[case.name] += 1
+        if case.duty < 1:
+            self._due[case.name] = math.inf
+        return case, self.numbers[case.name] - 1
+
+    def rest(self, case: Case, ran_seconds: float) -> None:
+        self._due[case.name] = time.monotonic() + ran_seconds * (1 / case.duty - 1)

@@ -1,0 +1,125 @@
+"""One round, from building through running to checking."""
+
+import time
+import zlib
+from concurrent import futures
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from stressd.api import Case, Kernel, Lane, Workload
+from stressd.gpu.arena import Arena
+from stressd.gpu.context import Context, first_error
+from stressd.gpu.loop import Outcome, Race
+from stressd.gpu.status import CallError
+from stressd.gpu.steps import Array, bytes_at
+from stressd.results.tally import CaseTally
+from stressd.worker.crew import Crew, Issued
+
+
+@dataclass
+class Stage:
+    """What all the rounds of one workload share."""
+
+    workload: Workload
+    options: Any
+    seed: int
+    context: Context
+    crew: Crew
+    kernels: dict[Kernel, int]
+    state: Any = None
+
+
+class LiveRound:
+    """Implements `stressd.api.Round`."""
+
+    def __init__(self, stage: Stage, case: Case, number: int, pinned: Arena, device: Arena) -> None:
+        self.workload, self.case, self.number = stage.workload, case, number
+        self.options, self.state, self.gpu = stage.options, stage.state, stage.context
+        names = (zlib.crc32(name.encode()) for name in (stage.workload.name, case.name))
+        self.rng = np.random.default_rng([stage.seed, *names, number])
+        self.batches: list[Lane] = []
+        self.tally = CaseTally(next_round=number + 1)
+        self.counted = True
+        """False for a warm-up, whose checks are no evidence of progress under load."""
+        self.duration_ns = 0
+        self.error: CallError | None = None
+        self._stage, self._pinned, self._device = stage, pinned, device
+        self._running: list[futures.Future[Issued]] = []
+        self._race: Race
+
+    @property
+    def place(self) -> dict[str, Any]:
+        return {"workload": self.workload.name, "case": self.case.name, "round": self.number}
+
+    @property
+    def clean(self) -> bool:
+        return self._race.outcome is Outcome.CLEAN
+
+    def lanes(self, count: int) -> list[Lane]:
+        if self.batches:
+            raise ValueError("a round asks for its lanes once")
+        context, kernels = self._stage.context, self._stage.kernels
+        for index, thread in enumerate(self._stage.crew.hire(count)):
+            event = thread.event if context.crowded else None
+            self.batches.append(Lane(index, thread.stream, event, context.function, kernels))
+        return list(self.batches)
+
+    def pinned(self, shape: int | tuple[int, ...], dtype: DTypeLike, fill: ArrayLike) -> Array:
+        size_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        array = bytes_at(self._pinned.take(size_bytes), size_bytes).view(dtype).reshape(shape)
+        array[...] = fill
+        return array
+
+    def device(self, size_bytes: int) -> int:
+        return self._device.take(int(size_bytes))
+
+    def cover(self, variants: int) -> int:
+        self.tally.variants = variants
+        return self.number % variants
+
+    def build(self) -> None:
+        self._play = self.case.play(self)
+        if next(self._play, "ended") is not None or not self.batches:
+            raise ValueError("a case must ask for lanes and then yield")
+        if len({lane.barriers for lane in self.batches}) > 1:
+            raise ValueError("every lane must pass the same number of barriers")
+
+    def seal(self) -> None:
+        """Encode the batches now, while the round before is still running."""
+        context = self._stage.context
+        self._race = context.race(self.batches, spin=not context.crowded)
+
+    def start(self) -> None:
+        self._start_ns = time.monotonic_ns()
+        threads = self._stage.crew.threads[: len(self.batches)]
+        self._running = [t.start(self._race, self.case.name, self.number) for t in threads]
+
+    def cancel(self) -> None:
+        self._race.cancel()
+
+    def wait(self, timeout_seconds: float) -> bool:
+        """Whether every lane has come back."""
+        if futures.wait(self._running, timeout_seconds).not_done:
+            return False
+        issued = [future.result() for future in self._running]
+        self.duration_ns = max(lane.end_ns for lane in issued) - self._start_ns
+        self.tally.rounds = 1
+        self.tally.void_rounds = int(self._race.outcome is Outcome.VOID)
+        self.tally.calls = sum(lane.calls for lane in issued)
+        self.tally.overlapped_calls = sum(lane.overlapped_calls for lane in issued)
+        self.error = first_error(self._race, self.batches)
+        return True
+
+    def check(self) -> None:
+        """Run the case's checks, if the round ran to its end. Its lanes hold what they find."""
+        if not self.clean:
+            self._play.close()
+            return
+        if next(self._play, "ended") is None:
+            raise ValueError("a case must yield only once")
+        self.tally.checks = sum(lane.checks for lane in self.batches)
+        if self.tally.variants:
+            self.tally.covered = {self.number % self.tally.variants}

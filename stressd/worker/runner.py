@@ -1,0 +1,179 @@
+"""Runs one workload's rounds back to back, on a thread of its own.
+
+While a round's lanes are in the driver, this thread checks the round before and builds the one
+after, so the lanes hardly pause. That is why there are two sets of memory.
+"""
+
+import itertools
+import threading
+import time
+
+from stressd import protocol
+from stressd.api import Case, Kernel, Skip, Workload
+from stressd.gpu.arena import Arena
+from stressd.gpu.context import Context
+from stressd.gpu.status import STICKY, CallError
+from stressd.results.tally import CaseTally
+from stressd.worker.crew import Crew
+from stressd.worker.faults import FaultQueue
+from stressd.worker.reporter import Reporter
+from stressd.worker.rotation import Rotation
+from stressd.worker.rounds import LiveRound, Stage
+
+_POLL_SECONDS = 0.5
+_CANCEL_AFTER_SECONDS = 5.0
+_ERROR_PAUSE_SECONDS = 0.1
+
+
+class Runner:
+    def __init__(
+        self,
+        workload: Workload,
+        assignment: protocol.Assignment,
+        seed: int,
+        context: Context,
+        reporter: Reporter,
+        faults: FaultQueue,
+    ) -> None:
+        self._name = name = workload.name
+        self._context, self._reporter, self._faults = context, reporter, faults
+        crew = Crew(context, name, on_hire=lambda seat: reporter.watch(name, seat))
+        self._stage = Stage(
+            workload, workload.options(**assignment.options), seed, context, crew, {}
+        )
+        self._rotation = Rotation(workload.cases, assignment.first_rounds)
+        self._arenas = [(Arena(context, pinned=True), Arena(context, pinned=False)) for _ in "ab"]
+        self._turns = itertools.cycle(self._arenas)
+        self._peak_bytes = [0, 0]
+        self._stop = threading.Event()
+
+    @property
+    def lane_count(self) -> int:
+        return len(self._stage.crew.threads)
+
+    def prepare(self) -> bool:
+        """Set up and warm up. Returns whether the workload can run."""
+        stage, workload = self._stage, self._stage.workload
+        try:
+            self._context.seat.post(self._name)
+            self._context.enter_thread()
+            stage.kernels = dict.fromkeys(workload.kernels, 0) | self._context.load(
+                workload.kernels
+            )
+            if workload.set_up:
+                stage.state = workload.set_up(self._context, stage.options)
+            self._warm_up()
+        except Exception as error:
+            self._reporter.blame(error, workload=self._name)
+            return self._abandon("it could not be set up")
+        return bool(self._rotation.cases) or self._abandon("none of its selected cases can run")
+
+    def soak(self, stop: threading.Event) -> None:
+        self._stop = stop
+        finished, upcoming = None, self._build_next()
+        while self._rotation.cases or upcoming:
+            running = upcoming
+            if running:
+                running.start()
+            if finished:
+                self._check(finished)
+            upcoming = None if stop.is_set() else self._build_next()
+            finished = self._finish(running) if running else None
+            if stop.is_set():
+                break
+        else:
+            self._abandon("none of its selected cases can run")
+        if finished:
+            self._check(finished)
+
+    def play(self, round: LiveRound) -> None:
+        """Run and check one round by itself."""
+        round.seal()
+        round.start()
+        self._check(self._finish(round))
+
+    def build(self, case: Case, number: int) -> LiveRound | None:
+        """None if the case could not be built. The reason has been reported."""
+        try:
+            round = LiveRound(self._stage, case, number, *self._fresh_arenas())
+            round.build()
+        except Skip as reason:
+            self._rotation.cases.remove(case)
+            self._reporter.count(self._name, case.name, CaseTally(skipped=str(reason) or "skipped"))
+        except Exception as error:
+            self._reporter.blame(error, workload=self._name, case=case.name, round=number)
+            self._rotation.rest(case, _ERROR_PAUSE_SECONDS)
+            self._stop.wait(_ERROR_PAUSE_SECONDS)
+        else:
+            return round
+        return None
+
+    def _warm_up(self) -> None:
+        """Build every case once, to learn its skips, lanes and memory; launch each kernel once."""
+        warm: set[Kernel] = set()
+        for case in list(self._rotation.cases):
+            round = self.build(case, self._rotation.numbers[case.name])
+            kernels = {k for lane in round.batches for k in lane.launched} if round else set()
+            if round and not kernels <= warm:
+                warm |= kernels
+                round.counted = False
+                self.play(round)
+        for _ in self._arenas:
+            self._fresh_arenas()
+
+    def _fresh_arenas(self) -> tuple[Arena, Arena]:
+        arenas = next(self._turns)
+        for kind, arena in enumerate(arenas):
+            used = (pair[kind].used_bytes for pair in self._arenas)
+            self._peak_bytes[kind] = max(self._peak_bytes[kind], *used)
+            arena.reset(self._peak_bytes[kind])
+        return arenas
+
+    def _build_next(self) -> LiveRound | None:
+        round = self.build(*self._rotation.take()) if self._rotation.cases else None
+        if round:
+            self._faults.offer(round)
+            round.seal()
+        return round
+
+    def _finish(self, round: LiveRound) -> LiveRound:
+        # The supervisor bounds this wait: it kills a worker whose lane does not come back.
+        cancel_at = None
+        while not round.wait(_POLL_SECONDS):
+            if self._stop.is_set():
+                cancel_at = cancel_at or time.monotonic() + _CANCEL_AFTER_SECONDS
+                if time.monotonic() > cancel_at:
+                    round.cancel()
+        self._faults.settle(round)
+        self._rotation.rest(round.case, round.duration_ns / 1e9)
+        if round.error:
+            self._reporter.blame(round.error, **round.place)
+        if not round.clean:
+            self._drain_streams(round)
+        return round
+
+    def _drain_streams(self, round: LiveRound) -> None:
+        """Work that a broken round left queued must not land in a later round's memory."""
+        for lane in round.batches:
+            try:
+                self._context.call("cuStreamSynchronize", lane.stream)
+            except CallError as error:
+                if error.status in STICKY or not round.error:
+                    self._reporter.blame(error, **round.place)
+
+    def _check(self, round: LiveRound) -> None:
+        try:
+            round.check()
+        except Exception as error:
+            self._reporter.blame(error, **round.place)
+        for lane in round.batches:
+            for failure in lane.failures:
+                self._reporter.fail(failure, **round.place)
+            for deviation in lane.deviations:
+                self._reporter.fail(deviation, deviation=True, **round.place)
+        if round.counted:
+            self._reporter.count(self._name, round.case.name, round.tally, round.duration_ns)
+
+    def _abandon(self, reason: str) -> bool:
+        self._reporter.send(protocol.Problem(reason, self._name, abandoned=True))
+        return False

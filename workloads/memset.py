@@ -1,0 +1,211 @@
+"""Many threads at once: async memset to a fresh value, async read-back, check every element."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from stressd.api import OUT, Array, Case, Lane, Play, Round, Workload, each, option, rows
+
+ROUND_BYTES_MAX = 96 << 20
+GUARD_BYTES = 64
+DISABLE_TIMING = 2
+
+
+@dataclass(frozen=True)
+class Options:
+    threads: int = option(
+        lambda machine: min(max(machine.cores // 4, 2), 127),
+        "Lanes. By default a quarter of the usable cores for each GPU, and at least 2.",
+        low=1,
+        high=127,
+    )
+    elements: int = option(1024, "Elements that each memset writes.", low=1, high=65536)
+    per_round: int = option(
+        16384,
+        "Memsets in a round, over all lanes; fewer if their read-backs would exceed 96 MiB.",
+        low=1,
+        high=1 << 20,
+        simulated=64,
+    )
+    remake_every: int = option(
+        1024,
+        "A lane remakes its buffer and event at least once in this many memsets.",
+        low=16,
+        high=1 << 20,
+        simulated=16,
+    )
+
+
+class Setter(NamedTuple):
+    call: str
+    pitched_call: str
+    dtype: np.dtype[np.unsignedinteger]
+
+
+SETTERS = {
+    "runtime": Setter("cudaMemsetAsync", "cudaMemset2DAsync", np.dtype(np.uint8)),
+    "d8": Setter("cuMemsetD8Async", "cuMemsetD2D8Async", np.dtype(np.uint8)),
+    "d16": Setter("cuMemsetD16Async", "cuMemsetD2D16Async", np.dtype(np.uint16)),
+    "d32": Setter("cuMemsetD32Async", "cuMemsetD2D32Async", np.dtype(np.uint32)),
+}
+
+
+def checked(setter: Setter, round: Round[Options], *, shared: bool, pageable: bool = False) -> Play:
+    elements, dtype = round.options.elements, setter.dtype
+    size = elements * dtype.itemsize
+    count = share(round, size, cost=8 if pageable else 1)
+    lanes = round.lanes(round.options.threads)
+    values = fresh_values(round, (len(lanes), count + 1), dtype)
+    # Each read-back has a slot of its own, which starts out wrong, so a stale one cannot pass.
+    shape, poison = (len(lanes), count, elements), ~values[:, 1:, None]
+    seen = np.full(shape, poison, dtype) if pageable else round.pinned(shape, dtype, poison)
+
+    for lane, own, slots in zip(lanes, values, seen, strict=True):
+        stream = lanes[0].stream if shared else lane.stream
+        for start, stop in lifetimes(round, count):
+            buffer = lane.call("cuMemAlloc", OUT, size)
+            event = lane.call("cuEventCreate", OUT, DISABLE_TIMING)
+            # A recycled buffer might hold the first value already.
+            lane.call(setter.call, buffer, own[start], elements, stream)
+            with lane.repeat(stop - start):
+                lane.call(setter.call, buffer, each(own[start + 1 : stop + 1]), elements, stream)
+                # A copy to pageable memory blocks until it is done.
+                slot = rows(slots[start:stop])
+                lane.call("cuMemcpyDtoHAsync", slot, buffer, size, stream, waits=pageable)
+                lane.call("cuEventRecord", event, stream)
+                lane.call("cuStreamWaitEvent", stream, event, 0)
+            lane.wait(stream)
+            lane.call("cuEventDestroy", event, undoes=event)
+            lane.call("cuMemFree", buffer, undoes=buffer)
+        lane.mark(slots)
+    yield
+    for lane, own, slots in zip(lanes, values, seen, strict=True):
+        lane.expect(setter.call, slots, own[1:, None])
+
+
+def dense(round: Round[Options]) -> Play:
+    elements = round.options.elements
+    count = share(round, 4 * elements)
+    lanes = round.lanes(round.options.threads)
+    # One value is kept back for the poison, which every slot holds beforehand on both sides.
+    poison = round.rng.integers(1 << 32, dtype=np.uint32)
+    values = poison + round.rng.integers(1, 1 << 32, (len(lanes), count), np.uint32)
+    seen = round.pinned((len(lanes), count, elements), np.uint32, poison)
+
+    for lane, own, slots in zip(lanes, values, seen, strict=True):
+        buffer = round.device(slots.nbytes)
+        lane.call("cuMemsetD32Async", buffer, poison, slots.size, lane.stream)
+        with lane.repeat(count):
+            slot = each(buffer + 4 * elements * np.arange(count))
+            lane.call("cuMemsetD32Async", slot, each(own), elements, lane.stream)
+        lane.mark_device(buffer, slots.nbytes)
+        lane.call("cuMemcpyDtoHAsync", slots, buffer, slots.nbytes, lane.stream)
+        lane.wait()
+    yield
+    for lane, own, slots in zip(lanes, values, seen, strict=True):
+        lane.expect("cuMemsetD32Async", slots, own[:, None])
+
+
+def guarded(round: Round[Options], *, pitched: bool) -> Play:
+    """Each memset covers a random part of a window that was just filled with a guard value."""
+    setter = list(SETTERS.values())[round.cover(len(SETTERS))]
+    dtype, rng, size = setter.dtype, round.rng, setter.dtype.itemsize
+    call = setter.pitched_call if pitched else setter.call
+    # The window, in elements. A plain memset is a rectangle of one row.
+    height = 8 if pitched else 1
+    margin = GUARD_BYTES // size
+    pitch = -(-round.options.elements // height) + 2 * margin + int(rng.integers(margin))
+    count = share(round, height * pitch * size, cost=4)
+    lanes = round.lanes(round.options.threads)
+
+    shape = (len(lanes), count)
+    widths = rng.integers(1, pitch - 2 * margin, shape, endpoint=True)
+    widths -= 0 if pitched else 1 - widths % 2  # always odd
+    lefts = rng.integers(margin, pitch - margin - widths, endpoint=True)
+    heights = rng.integers(1, height, shape, endpoint=True)
+    tops = rng.integers(0, height - heights, endpoint=True)
+    # Each guard differs in every byte from the value inside it, so no stray byte can hide.
+    values = fresh_values(round, shape, dtype)
+    guards = ~values
+    x, y = np.arange(pitch, dtype=np.int32), np.arange(height)
+    columns = (lefts[..., None] <= x) & (x < (lefts + widths)[..., None])
+    lines = (tops[..., None] <= y) & (y < (tops + heights)[..., None])
+    inside = lines[..., :, None] & columns[..., None, :]
+    expected = np.where(inside, values[..., None, None], guards[..., None, None])
+    seen = round.pinned(expected.shape, dtype, ~expected)
+
+    for i, lane in enumerate(lanes):
+        window = round.device(height * pitch * size)
+        corner = each(window + (tops[i] * pitch + lefts[i]) * size)
+        value, width, stream = each(values[i]), each(widths[i]), lane.stream
+        with lane.repeat(count):
+            lane.call(setter.call, window, each(guards[i]), height * pitch, stream)
+            if pitched:
+                lane.call(call, corner, pitch * size, value, width, each(heights[i]), stream)
+            else:
+                lane.call(call, corner, value, width, stream)
+            lane.call("cuMemcpyDtoHAsync", rows(seen[i]), window, height * pitch * size, stream)
+        lane.wait()
+        lane.mark(seen[i])
+    yield
+
+    def describe(lane: Lane, row: int) -> str:
+        at = lane.index, row
+        start = tops[at] * pitch + lefts[at]
+        return f"{call} of {heights[at]} x {widths[at]} at offset {start} with pitch {pitch}"
+
+    for lane in lanes:
+        lane.expect(partial(describe, lane), seen[lane.index], expected[lane.index])
+
+
+def share(round: Round[Options], size_bytes: int, cost: int = 1) -> int:
+    """Memsets for each lane. A `cost` above 1 keeps a slow case's rounds as short as the rest."""
+    total = min(round.options.per_round, ROUND_BYTES_MAX // size_bytes) // cost
+    return max(total // round.options.threads, 1)
+
+
+def fresh_values(round: Round[Options], shape: tuple[int, int], dtype: np.dtype) -> Array:
+    """Values over the type's whole range. In each row, none equals the one before it."""
+    steps = round.rng.integers(1, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    steps[:, 0] = round.rng.integers(0, np.iinfo(dtype).max, shape[0], dtype, endpoint=True)
+    return steps.cumsum(axis=1, dtype=dtype)
+
+
+def lifetimes(round: Round[Options], count: int) -> Iterator[tuple[int, int]]:
+    """The runs of memsets that share a buffer. Lanes cut theirs at different places."""
+    every = round.options.remake_every
+    return pairwise([0, *range(1 + int(round.rng.integers(every)), count, every), count])
+
+
+workload = Workload(
+    name="memset",
+    help="Async memsets from many threads, each read back and checked.",
+    options=Options,
+    cases=[
+        *(
+            Case(
+                f"{name}_{'shared' if shared else 'separate'}",
+                f"{setter.call}, {'all lanes on one stream' if shared else 'a stream a lane'}.",
+                partial(checked, setter, shared=shared),
+            )
+            for name, setter in SETTERS.items()
+            for shared in (True, False)
+        ),
+        Case(
+            "pageable",
+            "One at a time, read back into pageable memory.",
+            partial(checked, SETTERS["d32"], shared=False, pageable=True),
+        ),
+        Case(
+            "odd",
+            "Odd lengths at random offsets, with guard bytes on both sides.",
+            partial(guarded, pitched=False),
+        ),
+        Case("pitched", "2D memsets, with guard bytes all round.", partial(guarded, pitched=True)),
+        Case("dense", "A slot for each memset and one read-back a batch.", dense),
+    ],
+)
