@@ -1,0 +1,1 @@
+"""Times stressd beside C++ baselines on a real GPU. See docs/performance.md."""
