@@ -58,9 +58,10 @@ def memset(bench: Bench) -> Iterator[Row]:
     for mode, case in (("separate", "d32_separate"), ("shared", "d32_shared"), ("dense", "dense")):
         for threads in (4, 16, 127) if mode != "dense" else (4, 16):
             ours, seen = bench.case("memset", case, f"threads={threads}")
-            count = seen.report["settings"]["memset"]["per_round"] // threads
+            options = seen.report["settings"]["memset"]
+            numbers = options["per_round"] // threads, options["remake_every"]
             what = f"memset `{case}`, {threads} threads"
-            yield ratio(f"{what}, to C++", ours, bench.baselines.rate(mode, threads, count), 0.9)
+            yield ratio(f"{what}, to C++", ours, bench.baselines.rate(mode, threads, *numbers), 0.9)
             if (mode, threads) == ("separate", 16):
                 pageable = bench.baselines.rate("pageable", threads)
                 yield ratio(f"{what}, to one-at-a-time pageable C++", ours, pageable, 5)

@@ -21,7 +21,7 @@ using Clock = std::chrono::steady_clock;
 using u32 = uint32_t;
 using u64 = uint64_t;
 
-constexpr int ELEMENTS = 1024, BYTES = 4 * ELEMENTS, REMAKE_EVERY = 1024;
+constexpr int ELEMENTS = 1024, BYTES = 4 * ELEMENTS, PAGEABLE_LAP = 1024;
 
 static CUcontext context;
 static double seconds;
@@ -57,6 +57,12 @@ static CUdeviceptr device(size_t bytes) {
     CUdeviceptr memory;
     CU(cuMemAlloc(&memory, bytes));
     return memory;
+}
+
+static CUevent new_event() {
+    CUevent event;
+    CU(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING));
+    return event;
 }
 
 static CUfunction kernel(const char *name) {
@@ -103,26 +109,30 @@ static void expect_slot(const u32 *slot, u32 value) {
     require(!differing, "the memset check");
 }
 
-static void memsets(Lane &lane, CUstream stream, int count) {
+static void memsets(Lane &lane, CUstream stream, int count, int remake_every) {
     u32 *seen = pinned<u32>(size_t(count) * ELEMENTS);
+    CUdeviceptr first_buffer = device(BYTES);
+    CUevent first_event = new_event();
     lane.lap = [=, &lane, values = std::vector<u32>(count)]() mutable -> u64 {
         if (stopping) return 0;
         for (u32 &value : values) value = lane.random();
-        int stop = 1 + lane.random() % REMAKE_EVERY;
-        for (int start = 0; start < count; start = stop, stop += REMAKE_EVERY) {
-            CUdeviceptr buffer = device(BYTES);
-            CUevent event;
-            CU(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING));
+        std::vector<int> stops = {count};  // as lifetimes() in memset.py, last first
+        int remakes = (count + lane.random() % remake_every) / remake_every;
+        for (int at = count - 1 - lane.random() % (count / 16 + 1); at > 0 && remakes--; at -= remake_every)
+            stops.push_back(at);
+        for (int start = 0; !stops.empty(); start = stops.back(), stops.pop_back()) {
+            CUdeviceptr buffer = start ? device(BYTES) : first_buffer;
+            CUevent event = start ? new_event() : first_event;
             CU(cuMemsetD32Async(buffer, ~values[start], ELEMENTS, stream));
-            for (int i = start; i < std::min(stop, count); i++) {
+            for (int i = start; i < stops.back(); i++) {
                 CU(cuMemsetD32Async(buffer, values[i], ELEMENTS, stream));
                 CU(cuMemcpyDtoHAsync(seen + i * ELEMENTS, buffer, BYTES, stream));
                 CU(cuEventRecord(event, stream));
                 CU(cuStreamWaitEvent(stream, event, 0));
             }
             lane.wait(stream);
-            CU(cuEventDestroy(event));
-            CU(cuMemFree(buffer));
+            if (start) CU(cuEventDestroy(event));
+            if (start) CU(cuMemFree(buffer));
         }
         for (int i = 0; i < count; i++) expect_slot(seen + i * ELEMENTS, values[i]);
         return count;
@@ -133,9 +143,8 @@ static void pageable_memsets(Lane &lane) {
     lane.lap = [&lane, seen = std::vector<u32>(ELEMENTS)]() mutable -> u64 {
         if (stopping) return 0;
         CUdeviceptr buffer = device(BYTES);
-        CUevent event;
-        CU(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING));
-        for (int i = 0; i < REMAKE_EVERY; i++) {
+        CUevent event = new_event();
+        for (int i = 0; i < PAGEABLE_LAP; i++) {
             u32 value = lane.random();
             CU(cuMemsetD32Async(buffer, value, ELEMENTS, lane.stream));
             CU(cuMemcpyDtoHAsync(seen.data(), buffer, BYTES, lane.stream));
@@ -145,7 +154,7 @@ static void pageable_memsets(Lane &lane) {
         }
         CU(cuEventDestroy(event));
         CU(cuMemFree(buffer));
-        return REMAKE_EVERY;
+        return PAGEABLE_LAP;
     };
 }
 
@@ -259,8 +268,8 @@ int main(int count, char **words) {
     CUfunction function = capturing ? kernel("square") : mode == "flood" ? kernel("flood") : nullptr;
 
     for (Lane &lane : lanes) {
-        if (mode == "separate") memsets(lane, lane.stream, number(2));
-        if (mode == "shared") memsets(lane, lanes[0].stream, number(2));
+        if (mode == "separate") memsets(lane, lane.stream, number(2), number(3));
+        if (mode == "shared") memsets(lane, lanes[0].stream, number(2), number(3));
         if (mode == "pageable") pageable_memsets(lane);
         if (mode == "dense") dense_memsets(lane, number(2));
         if (mode == "together") captures(lane, lane.stream, function, number(2), true);

@@ -47,7 +47,7 @@ SQUARE = Kernel(Path(__file__).with_suffix(".cu"), "square", square)
 @dataclass(frozen=True)
 class Options:
     passes: int = option(
-        16,
+        32,
         "How often a round goes through each combination of modes.",
         low=1,
         high=256,

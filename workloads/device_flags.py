@@ -120,7 +120,7 @@ def context(round: Round[Options]) -> Play:
     lane.call("cuCtxDestroy", created, undoes=created)
     lane.mark(seen)
     yield
-    expect_flags(lane, seen, flags, implicit=0)
+    expect_flags(lane, seen, flags, primary=False)
     lane.expect("the popped context", popped.output, created.output, checks=0)
 
 
@@ -221,12 +221,15 @@ def is_valid(flags: Array) -> Array:
     return np.isin(flags & ~np.uint32(MAP_HOST | RESIZE_LOCAL), SCHEDULES, kind="table")
 
 
-def expect_flags(lane: Lane, seen: Array, values: Array, implicit: int = MAP_HOST) -> None:
+def expect_flags(lane: Lane, seen: Array, values: Array, *, primary: bool = True) -> None:
     # Only the schedule is documented to read back, and no bit may lie outside the valid ones.
     documented = seen & ~np.uint32(MAP_HOST | RESIZE_LOCAL)
     lane.expect("flags read back, less bits 0x18", documented, values & SCHEDULE_MASK)
-    if not lane.failures:
-        lane.expect("flags read back", seen, values | implicit, measured=True)
+    if primary:
+        # Not the resize bit: the driver itself sets that for moments while other threads work.
+        lane.expect("the map-host bit", seen & MAP_HOST, MAP_HOST, measured=True)
+    else:
+        lane.expect("a new context's flags", seen, values, measured=True)
 
 
 def barrier(lanes: list[Lane]) -> None:

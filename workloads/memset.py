@@ -8,7 +8,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stressd.api import OUT, Array, Case, Lane, Play, Round, Workload, each, option, rows
+from stressd.api import (
+    OUT,
+    Argument,
+    Array,
+    Case,
+    Gpu,
+    Lane,
+    Play,
+    Round,
+    Workload,
+    each,
+    option,
+    rows,
+)
 
 ROUND_BYTES_MAX = 96 << 20
 GUARD_BYTES = 64
@@ -25,15 +38,15 @@ class Options:
     )
     elements: int = option(1024, "Elements that each memset writes.", low=1, high=65536)
     per_round: int = option(
-        16384,
+        24576,
         "Memsets in a round, over all lanes; fewer if their read-backs would exceed 96 MiB.",
         low=1,
         high=1 << 20,
         simulated=64,
     )
     remake_every: int = option(
-        1024,
-        "A lane remakes its buffer and event at least once in this many memsets.",
+        4096,
+        "Memsets after which a lane remakes its buffer and event, on average.",
         low=16,
         high=1 << 20,
         simulated=16,
@@ -54,6 +67,11 @@ SETTERS = {
 }
 
 
+def make_events(gpu: Gpu, options: Options) -> list[int]:
+    calls = [gpu.call("cuEventCreate", OUT, DISABLE_TIMING) for _ in range(options.threads)]
+    return [int(call.output[0]) for call in calls]
+
+
 def checked(setter: Setter, round: Round[Options], *, shared: bool, pageable: bool = False) -> Play:
     elements, dtype = round.options.elements, setter.dtype
     size = elements * dtype.itemsize
@@ -65,10 +83,13 @@ def checked(setter: Setter, round: Round[Options], *, shared: bool, pageable: bo
     seen = np.full(shape, poison, dtype) if pageable else round.pinned(shape, dtype, poison)
 
     for lane, own, slots in zip(lanes, values, seen, strict=True):
-        stream = lanes[0].stream if shared else lane.stream
+        stream, first_buffer = lanes[0].stream if shared else lane.stream, round.device(size)
         for start, stop in lifetimes(round, count):
-            buffer = lane.call("cuMemAlloc", OUT, size)
-            event = lane.call("cuEventCreate", OUT, DISABLE_TIMING)
+            buffer: Argument = first_buffer
+            event: Argument = round.state[lane.index]
+            if start:
+                buffer = new_buffer = lane.call("cuMemAlloc", OUT, size)
+                event = new_event = lane.call("cuEventCreate", OUT, DISABLE_TIMING)
             # A recycled buffer might hold the first value already.
             lane.call(setter.call, buffer, own[start], elements, stream)
             with lane.repeat(stop - start):
@@ -79,8 +100,9 @@ def checked(setter: Setter, round: Round[Options], *, shared: bool, pageable: bo
                 lane.call("cuEventRecord", event, stream)
                 lane.call("cuStreamWaitEvent", stream, event, 0)
             lane.wait(stream)
-            lane.call("cuEventDestroy", event, undoes=event)
-            lane.call("cuMemFree", buffer, undoes=buffer)
+            if start:
+                lane.call("cuEventDestroy", new_event, undoes=new_event)
+                lane.call("cuMemFree", new_buffer, undoes=new_buffer)
         lane.mark(slots)
     yield
     for lane, own, slots in zip(lanes, values, seen, strict=True):
@@ -119,7 +141,7 @@ def guarded(round: Round[Options], *, pitched: bool) -> Play:
     height = 8 if pitched else 1
     margin = GUARD_BYTES // size
     pitch = -(-round.options.elements // height) + 2 * margin + int(rng.integers(margin))
-    count = share(round, height * pitch * size, cost=4)
+    count = share(round, height * pitch * size, cost=8)
     lanes = round.lanes(round.options.threads)
 
     shape = (len(lanes), count)
@@ -131,11 +153,8 @@ def guarded(round: Round[Options], *, pitched: bool) -> Play:
     # Each guard differs in every byte from the value inside it, so no stray byte can hide.
     values = fresh_values(round, shape, dtype)
     guards = ~values
-    x, y = np.arange(pitch, dtype=np.int32), np.arange(height)
-    columns = (lefts[..., None] <= x) & (x < (lefts + widths)[..., None])
-    lines = (tops[..., None] <= y) & (y < (tops + heights)[..., None])
-    inside = lines[..., :, None] & columns[..., None, :]
-    expected = np.where(inside, values[..., None, None], guards[..., None, None])
+    inside = span(tops, heights, height)[..., None] & span(lefts, widths, pitch)[..., None, :]
+    expected = inside * (values ^ guards)[..., None, None] ^ guards[..., None, None]
     seen = round.pinned(expected.shape, dtype, ~expected)
 
     for i, lane in enumerate(lanes):
@@ -162,6 +181,12 @@ def guarded(round: Round[Options], *, pitched: bool) -> Play:
         lane.expect(partial(describe, lane), seen[lane.index], expected[lane.index])
 
 
+def span(starts: Array, lengths: Array, size: int) -> Array:
+    """For each start and length, which of `size` places lie inside. Those before it wrap round."""
+    places = np.arange(size, dtype=np.uint32) - starts.astype(np.uint32)[..., None]
+    return np.asarray(places < lengths.astype(np.uint32)[..., None])
+
+
 def share(round: Round[Options], size_bytes: int, cost: int = 1) -> int:
     """Memsets for each lane. A `cost` above 1 keeps a slow case's rounds as short as the rest."""
     total = min(round.options.per_round, ROUND_BYTES_MAX // size_bytes) // cost
@@ -176,15 +201,22 @@ def fresh_values(round: Round[Options], shape: tuple[int, int], dtype: np.dtype)
 
 
 def lifetimes(round: Round[Options], count: int) -> Iterator[tuple[int, int]]:
-    """The runs of memsets that share a buffer. Lanes cut theirs at different places."""
+    """The runs of memsets that share a buffer and event.
+
+    The driver can keep an allocation waiting until every busy lane pauses. So the last run is
+    short: a long one would be left to finish alone, with the other lanes idle.
+    """
     every = round.options.remake_every
-    return pairwise([0, *range(1 + int(round.rng.integers(every)), count, every), count])
+    remakes = (count + int(round.rng.integers(every))) // every
+    last = count - 1 - int(round.rng.integers(count // 16 + 1))
+    return pairwise([0, *reversed(range(last, 0, -every)[:remakes]), count])
 
 
 workload = Workload(
     name="memset",
     help="Async memsets from many threads, each read back and checked.",
     options=Options,
+    set_up=make_events,
     cases=[
         *(
             Case(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stressd.api import bulk
 from stressd.errors import Skip
 from stressd.gpu.backend import Kernel
 from stressd.gpu.batch import Argument, Batch
@@ -28,6 +29,8 @@ class Lane(Batch):
         self._sleeping_event, self._kernels = sleeping_event, kernels
         self.launched: set[Kernel] = set()
         self.checks = 0
+        self.comparisons: list[Callable[[], None]] = []
+        """Each finishes one `expect`. The runner calls them once the case has returned."""
         self.failures: list[Failure] = []
         self.deviations: list[Failure] = []
 
@@ -89,6 +92,7 @@ class Lane(Batch):
 
         `what` names the data, or is a function that names a row. `expected` is broadcast.
         If the expectation was only `measured`, and is not documented, a miss is a deviation.
+        The comparison may go on after this returns, so leave both arrays as they are.
         """
         if actual.size == 0:
             raise ValueError("there is nothing to compare")
@@ -96,21 +100,27 @@ class Lane(Batch):
             np.asarray(expected).astype(actual.dtype, copy=False), actual.shape
         )
         bits = f"u{actual.itemsize}"
-        wrong = actual.view(bits) != wanted.view(bits)
+        pair = actual.view(bits), wanted.view(bits)
         self.count(checks if checks is not None else 0 if measured else len(actual))
-        if not wrong.any():
-            return
-        first = int(wrong.argmax())
-        row, offset = divmod(first, actual.size // len(actual))
-        self.fail(
-            what if isinstance(what, str) else what(row),
-            operation=row,
-            offset=offset,
-            expected=_show(wanted.flat[first]),
-            actual=_show(actual.flat[first]),
-            differing=int(np.count_nonzero(wrong)),
-            measured=measured,
-        )
+        equal = bulk.equal(*pair)
+
+        def conclude() -> None:
+            if equal.result():
+                return
+            wrong = np.not_equal(*pair)
+            first = int(wrong.argmax())
+            row, offset = divmod(first, actual.size // len(actual))
+            self.fail(
+                what if isinstance(what, str) else what(row),
+                operation=row,
+                offset=offset,
+                expected=_show(wanted.flat[first]),
+                actual=_show(actual.flat[first]),
+                differing=int(np.count_nonzero(wrong)),
+                measured=measured,
+            )
+
+        self.comparisons.append(conclude)
 
     def count(self, checks: int) -> None:
         """Count operations that were verified by other means than `expect`."""

@@ -14,7 +14,7 @@ from stressd.gpu.steps import (
     ALLOWED_MAX,
     ARGUMENTS_MAX,
     OUTPUT_OFFSET,
-    RECORD,
+    RECORD_BYTES,
     Array,
     Block,
     Call,
@@ -25,6 +25,7 @@ from stressd.gpu.steps import (
 )
 
 PASSES_MAX = 1 << 20
+_INTEGERS = (int, np.integer)
 _WORD_MASK = (1 << 64) - 1
 _MEMMOVE = Function("memmove", ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0, 0)
 # These sleep until the GPU is done, so being inside one proves no race.
@@ -187,15 +188,14 @@ class Batch:
     def _add(self, kind: Kind, function: Function, arguments: Sequence[Argument]) -> Call:
         if len(arguments) > ARGUMENTS_MAX:
             raise ValueError(f"{function.name}: a call has at most {ARGUMENTS_MAX} arguments")
-        records = np.zeros(self._passes or 1, RECORD)
-        call = Call(kind, function, records, address_of(records), self._passes is not None)
-        output = (call.records_address + OUTPUT_OFFSET, RECORD.itemsize, 0)
+        call = Call.new(kind, function, self._passes)
+        output = (call.records_address + OUTPUT_OFFSET, RECORD_BYTES, 0)
         call.operands = [output if a is OUT else self._operand(a) for a in arguments]
         self._open.append(call)
         return call
 
     def _operand(self, argument: Argument) -> Operand:
-        if argument is None or isinstance(argument, int | np.integer):
+        if argument is None or isinstance(argument, _INTEGERS):
             return (int(argument or 0) & _WORD_MASK, 0, 0)
         self.borrowed.append(argument)
         if isinstance(argument, Call):
@@ -216,7 +216,7 @@ class Batch:
         if not call.repeated:
             return 0
         self._require_passes(len(call.records))
-        return RECORD.itemsize
+        return RECORD_BYTES
 
     def _require_passes(self, passes: int) -> None:
         if passes != self._passes:

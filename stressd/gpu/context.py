@@ -15,7 +15,7 @@ from stressd.gpu.board import Board
 from stressd.gpu.loop import Outcome, Race, Seat
 from stressd.gpu.python_loop import PythonRace
 from stressd.gpu.status import REMEDIES, STICKY, CallError, Status
-from stressd.gpu.steps import RECORD, Call, Function
+from stressd.gpu.steps import RECORD_BYTES, Call, Function
 from stressd.results.identity import GpuIdentity
 
 
@@ -86,6 +86,9 @@ class Context:
             raise Unusable(f"CUDA shows {', '.join(found) or 'no GPU'} in place of {wanted_uuid}")
         self._handle = self.get("cuDevicePrimaryCtxRetain", OUT, 0)
         self.enter_thread()
+        # Never freed: without one, the driver unmaps its pool of small blocks whenever a workload
+        # frees the last, and small allocations cost a hundred times more in some mixes than others.
+        self.call("cuMemAlloc", OUT, 4096)
 
     def enter_thread(self) -> None:
         """Make the context current, and keep this thread's calls out of other threads' captures."""
@@ -149,7 +152,7 @@ def first_error(race: Race, batches: Sequence[Batch]) -> CallError | None:
     first = None
     for lane, batch in enumerate(batches):
         for call in batch.calls:
-            index = (race.culprit - call.records_address) // RECORD.itemsize
+            index = (race.culprit - call.records_address) // RECORD_BYTES
             if 0 <= index < len(call.records):
                 first = CallError(call.function.name, int(call.status[index]), call.allowed, lane)
     if first and first.status in STICKY:

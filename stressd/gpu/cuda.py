@@ -115,12 +115,16 @@ def compile_source(source: Path, architecture: int) -> bytes:
     nvrtc = _nvrtc()
     _, program = nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], [])
     try:
-        options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17"]
+        options = [
+            f"--gpu-architecture=sm_{architecture}".encode(),
+            b"--std=c++17",
+            b"-default-device",
+        ]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status:
             log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
             nvrtc.nvrtcGetProgramLog(program, log)
-            text = log.rstrip(b"\0").decode(errors="replace")
+            text = " ".join(log.rstrip(b"\0").decode(errors="replace").split())
             raise Unusable(f"{source.name} does not compile: {text}")
         image: bytes = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
         nvrtc.nvrtcGetCUBIN(program, image)

@@ -11,7 +11,7 @@ import numpy as np
 from stressd.gpu.batch import Batch, Mark
 from stressd.gpu.context import Context
 from stressd.gpu.status import CallError, Status
-from stressd.gpu.steps import RECORD, Call, Function, Kind, address_of
+from stressd.gpu.steps import Call, Function, Kind
 from stressd.results.fault import FaultKind
 
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int)
@@ -37,10 +37,8 @@ def plant(
             _flip_bit(context, mark, where)
             return 0
 
-        records = np.zeros(1, RECORD)
         function = Function("corrupt", _address(batch, corrupt), 0)
-        step = Call(Kind.HOST_CALL, function, records, address_of(records), repeated=False)
-        batch.steps.insert(mark.position, step)
+        batch.steps.insert(mark.position, Call.new(Kind.HOST_CALL, function, None))
         return True
 
     # Leaving out a clean-up step would do real damage, and fail the rounds that follow.

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from stressd.gpu.batch import Batch
 from stressd.gpu.loop import BARRIER_TIMEOUT_SECONDS, Outcome, Seat
-from stressd.gpu.steps import RECORD, Block, Call, Kind, Operand
+from stressd.gpu.steps import RECORD_BYTES, Block, Call, Kind, Operand
 from stressd.results.latency import BOUNDS_NS
 
 
@@ -90,9 +90,9 @@ class PythonRace:
             function(*arguments)
             return
 
-        slot, record = lane.seat.slot[0], call.records[index]
+        slot = lane.seat.slot[0]
         slot["name"] = call.function.number
-        slot["start_ns"] = record["start_ns"] = start_ns = time.monotonic_ns()
+        slot["start_ns"] = call.start_ns[index] = start_ns = time.monotonic_ns()
         if call.waits:
             status = enter_driver(function, arguments)
         else:
@@ -105,14 +105,14 @@ class PythonRace:
                 _Traffic.in_flight -= 1
                 lane.overlapped += company or _Traffic.started != ticket
         slot["start_ns"] = 0
-        record["end_ns"] = end_ns = time.monotonic_ns()
-        record["status"] = status
+        call.end_ns[index] = end_ns = time.monotonic_ns()
+        call.status[index] = status
         row = lane.seat.tally[call.function.number]
         row[bisect.bisect_left(BOUNDS_NS, end_ns - start_ns)] += 1
         row[-1] += end_ns - start_ns
         lane.calls += 1
         if status not in call.allowed:
-            self._end(Outcome.FAILED, call.records_address + index * RECORD.itemsize)
+            self._end(Outcome.FAILED, call.records_address + index * RECORD_BYTES)
 
 
 def enter_driver(function: Callable[..., int], arguments: list[int]) -> int:

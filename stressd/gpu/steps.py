@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 ARGUMENTS_MAX = 16
 ALLOWED_MAX = 4
-RECORD = np.dtype([("start_ns", "i8"), ("end_ns", "i8"), ("status", "i8"), ("output", "u8")])
-OUTPUT_OFFSET = 24
+# A record is four words: start, end, status and output.
+RECORD_BYTES, OUTPUT_OFFSET = 32, 24
 
 Array = NDArray[Any]
 Operand = tuple[int, int, int]
@@ -59,26 +59,30 @@ class Call:
     waits: bool = False
     guard: Operand = (0, 0, 0)
 
+    @classmethod
+    def new(cls, kind: Kind, function: Function, passes: int | None) -> "Call":
+        records = np.zeros((passes or 1, RECORD_BYTES // 8), np.int64)
+        return cls(kind, function, records, address_of(records), passes is not None)
+
     @property
     def status(self) -> Array:
-        return self.records["status"]
+        return self.records[:, 2]
 
     @property
     def output(self) -> Array:
-        return self.records["output"]
+        return self.records[:, 3].view(np.uint64)
 
     @property
     def start_ns(self) -> Array:
-        return self.records["start_ns"]
+        return self.records[:, 0]
 
     @property
     def end_ns(self) -> Array:
-        return self.records["end_ns"]
+        return self.records[:, 1]
 
 
 def address_of(array: Array) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+    return array.ctypes.data
 
 
 def bytes_at(address: int, size: int) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from stressd.api import Case, Kernel, Lane, Workload
+from stressd.api import Case, Kernel, Lane, Workload, bulk
 from stressd.gpu.arena import Arena
 from stressd.gpu.context import Context, first_error
 from stressd.gpu.loop import Outcome, Race
@@ -70,7 +70,7 @@ class LiveRound:
     def pinned(self, shape: int | tuple[int, ...], dtype: DTypeLike, fill: ArrayLike) -> Array:
         size_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
         array = bytes_at(self._pinned.take(size_bytes), size_bytes).view(dtype).reshape(shape)
-        array[...] = fill
+        bulk.fill(array, np.asarray(fill, dtype))
         return array
 
     def device(self, size_bytes: int) -> int:
@@ -118,8 +118,13 @@ class LiveRound:
         if not self.clean:
             self._play.close()
             return
-        if next(self._play, "ended") is None:
-            raise ValueError("a case must yield only once")
+        try:
+            if next(self._play, "ended") is None:
+                raise ValueError("a case must yield only once")
+        finally:
+            for lane in self.batches:
+                while lane.comparisons:
+                    lane.comparisons.pop(0)()
         self.tally.checks = sum(lane.checks for lane in self.batches)
         if self.tally.variants:
             self.tally.covered = {self.number % self.tally.variants}
