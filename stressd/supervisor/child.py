@@ -33,7 +33,7 @@ _DECODER = msgspec.json.Decoder(protocol.Message)
 _ENVIRONMENT_DEFAULTS = {
     # With the default of 8, streams share hardware queues and wait behind each other's kernels.
     "CUDA_DEVICE_MAX_CONNECTIONS": "32",
-    # Keep freed memory. Unmapping it each round interrupts every lane, and costs a tenth of the rate.
+    # Keep freed memory: unmapping it each round interrupts every lane.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
     "MALLOC_TOP_PAD_": str(16 << 20),

@@ -1,0 +1,82 @@
+import functools
+import itertools
+import os
+import textwrap
+
+import pytest
+from hypothesis import settings
+
+from stressd.supervisor.host import Host
+from support.command import Command
+from support.rig import open_context
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+BACKENDS = ["sim", pytest.param("cuda", marks=pytest.mark.gpu)]
+has_nvidia = functools.cache(Host().has_nvidia)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_nvidia():
+        pytest.skip("no NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    for name in ("STATE_DIRECTORY", "STRESSD_LOOP", "FORCE_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@functools.cache
+def cuda_backend():
+    from stressd.gpu.cuda import CudaBackend
+
+    backend = CudaBackend()
+    compile = functools.cache(backend.compile)
+    backend.compile = lambda kernels, architecture: compile(tuple(kernels), architecture)
+    return backend
+
+
+@pytest.fixture
+def context(backend):
+    """Current on the test's thread, on the simulator and then on a real card."""
+    return open_context(cuda_backend() if backend == "cuda" else None)
+
+
+@pytest.fixture
+def stressd(tmp_path):
+    """Starts the command on the simulator, unless the arguments say otherwise."""
+    started, numbers = [], itertools.count()
+
+    def start(*arguments, **options):
+        started.append(Command(tmp_path / f"command{next(numbers)}", arguments, **options))
+        return started[-1]
+
+    yield start
+    for command in started:
+        command.close()
+
+
+@pytest.fixture
+def plugin(tmp_path, monkeypatch):
+    """Installs a module's `workload` as a third party would, for commands started afterwards."""
+
+    def install(name, source):
+        metadata = tmp_path / "site" / f"{name}-1.dist-info"
+        metadata.mkdir(parents=True)
+        (metadata / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+        (metadata / "entry_points.txt").write_text(f"[stressd.workloads]\n{name}={name}:workload")
+        (metadata.parent / f"{name}.py").write_text(textwrap.dedent(source))
+        monkeypatch.setenv("PYTHONPATH", str(metadata.parent), prepend=os.pathsep)
+        return metadata.parent
+
+    return install

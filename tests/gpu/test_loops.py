@@ -1,0 +1,274 @@
+"""The C loop and the Python loop, against plain C functions: neither knows anything of CUDA."""
+
+import contextlib
+import ctypes
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from stressd.gpu.batch import OUT, Batch, each, rows
+from stressd.gpu.board import Board
+from stressd.gpu.context import first_error
+from stressd.gpu.loop import Outcome, Seat
+from stressd.gpu.native_loop import NativeRace
+from stressd.gpu.python_loop import PythonRace
+from stressd.gpu.steps import Function
+from stressd.results.latency import BOUNDS_NS
+
+LIBC = ctypes.CDLL(None)
+
+
+class Bench:
+    """Calls go to functions given to `define`, or else to libc."""
+
+    def __init__(self, race):
+        self.race, self.log, self.callbacks = race, [], {}
+        with contextlib.closing(Board()) as self.board:
+            self.seats = []
+        self.define("note", 1, lambda word: self.log.append(word) or 0)
+        self.define("status", 1, lambda status: status)
+        self.define("cuThreadExchangeStreamCaptureMode", 1, lambda cell: 0)
+
+        def make(out, value):
+            ctypes.c_uint64.from_address(out).value = value
+            return 0 if value else 1
+
+        self.define("make", 2, make)
+
+    def define(self, name, arguments, function):
+        signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * arguments)
+        self.callbacks[name] = signature(function)
+
+    def batch(self):
+        def resolve(name):
+            function = self.callbacks.get(name) or getattr(LIBC, name)
+            address = ctypes.cast(function, ctypes.c_void_p).value
+            return Function(name, address, self.board.number_name(name))
+
+        return Batch(resolve)
+
+    def run(self, *batches, meanwhile=None, **options):
+        race = self.race(batches, **{"spin": False} | options)
+        self.seats = [Seat(self.board) for _ in batches]
+        with ThreadPoolExecutor(len(batches)) as pool:
+            running = [pool.submit(race.issue, *pair) for pair in enumerate(self.seats)]
+            if meanwhile:
+                meanwhile(race)
+            self.counts = [future.result() for future in running]
+        self.error = first_error(race, batches)
+        return race.outcome
+
+
+@pytest.fixture(params=[NativeRace, PythonRace], ids=["c", "python"])
+def bench(request):
+    return Bench(request.param)
+
+
+def test_all_sixteen_arguments_arrive_in_order(bench):
+    bench.define("wide", 16, lambda *words: bench.log.extend(words) or 0)
+    batch, words = bench.batch(), [2**63 + n for n in range(15)]
+    batch.call("wide", *words, -1)
+    assert bench.run(batch) is Outcome.CLEAN
+    assert bench.log == [*words, 2**64 - 1]
+
+
+def test_a_repeat_steps_through_values_rows_and_outputs(bench):
+    batch, table = bench.batch(), np.zeros((3, 2), np.uint64)
+    once = batch.call("make", OUT, 9)
+    with batch.repeat(3):
+        made = batch.call("make", OUT, each(np.array([7, 6, 5], np.uint64)[::-1]))
+        batch.call("note", made)
+        batch.call("make", rows(table[:, 1]), once)
+    bench.run(batch)
+    assert bench.log == made.output.tolist() == [5, 6, 7]
+    assert table.tolist() == [[0, 9]] * 3
+    assert bench.counts[0][0] == 10
+
+
+def test_kernel_arguments_are_pointers_to_each_passs_values(bench):
+    def launch(table):
+        cells = (ctypes.c_uint64 * 4).from_address(table)
+        bench.log.append([ctypes.c_uint64.from_address(cell).value for cell in cells])
+        return 0
+
+    bench.define("launch", 1, launch)
+    batch = bench.batch()
+    with batch.repeat(2):
+        made = batch.call("make", OUT, each([11, 12]))
+        batch.call("launch", batch.pointers([3, each([4, 5]), made, np.float32(1)]))
+    bench.run(batch)
+    assert bench.log == [[3, 4, 11, 0x3F800000], [3, 5, 12, 0x3F800000]]
+
+
+def test_each_call_is_timed_and_tallied(bench):
+    batch = bench.batch()
+    with batch.repeat(3):
+        call = batch.call("usleep", 2000)
+    before = time.monotonic_ns()
+    bench.run(batch)
+    times = np.column_stack([call.start_ns, call.end_ns]).ravel().tolist()
+    assert [before, *times] == sorted([before, *times])
+    assert times[-1] <= time.monotonic_ns()
+    durations = call.end_ns - call.start_ns
+    assert durations.min() >= 2_000_000
+    *buckets, total = bench.seats[0].tally[call.function.number]
+    expected = np.bincount(np.searchsorted(BOUNDS_NS, durations), minlength=len(buckets))
+    assert (buckets, total) == (expected.tolist(), durations.sum())
+
+
+def test_an_error_skips_to_the_clean_up_of_what_was_done(bench):
+    batch = bench.batch()
+    with batch.repeat(4):
+        made = batch.call("make", OUT, each([1, 2, 3, 4]))
+        batch.call("status", each([0, 5, 0, 0]))
+        later = batch.call("make", OUT, each([11, 12, 13, 14]))
+        batch.call("note", later, undoes=later)
+        batch.call("note", made, undoes=made)
+    batch.call("note", 98)
+    batch.call("status", 6, always=True)
+    batch.call("note", 99, always=True)
+    assert bench.run(batch) is Outcome.FAILED
+    assert bench.log == [11, 1, 2, 99]
+    assert (bench.error.call, bench.error.status) == ("status", 5)
+
+
+def test_a_lost_context_outranks_the_first_error(bench):
+    batch = bench.batch()
+    batch.call("status", 1)
+    batch.call("status", 719, always=True)
+    bench.run(batch)
+    assert bench.error.status == 719
+
+
+def test_a_refusal_that_does_not_come_is_an_error(bench):
+    batch = bench.batch()
+    refused = batch.call("make", OUT, 0, allow=[1])
+    batch.call("note", 1, undoes=refused)
+    batch.call("status", 0, allow=[900, 901])
+    assert bench.run(batch) is Outcome.FAILED
+    assert bench.log == []
+    assert "returned 0 (SUCCESS), expected 900" in str(bench.error)
+
+
+@pytest.mark.parametrize("spin", [False, True])
+def test_barriers_keep_lanes_in_step(bench, spin):
+    batches = [bench.batch() for _ in range(4)]
+    for batch in batches:
+        with batch.repeat(100):
+            batch.call("note", each(np.arange(100)))
+            batch.barrier()
+    assert bench.run(*batches, spin=spin) is Outcome.CLEAN
+    assert bench.log == np.repeat(np.arange(100), 4).tolist()
+
+
+def test_an_error_releases_the_other_lanes_barrier(bench):
+    waiting, failing = bench.batch(), bench.batch()
+    waiting.barrier()
+    waiting.call("note", 1)
+    waiting.call("note", 2, always=True)
+    failing.call("usleep", 20_000)
+    failing.call("status", 3)
+    assert bench.run(waiting, failing, timeout_seconds=1000) is Outcome.FAILED
+    assert (bench.log, bench.error.lane) == ([2], 1)
+
+
+def test_a_barrier_that_times_out_voids_the_round_and_later_errors_with_it(bench):
+    alone = bench.batch()
+    alone.barrier()
+    alone.call("status", 1, always=True)
+    assert bench.run(alone, bench.batch(), timeout_seconds=0.05) is Outcome.VOID
+    assert bench.error is None
+
+
+def test_a_call_is_on_the_board_while_it_runs_and_the_round_can_be_cancelled(bench):
+    entered, release = threading.Event(), threading.Event()
+    bench.define("stuck", 0, lambda: entered.set() or int(not release.wait(60)))
+    batch = bench.batch()
+    batch.call("stuck")
+    batch.call("note", 1)
+
+    def look(race):
+        entered.wait(60)
+        bench.log.extend(call.call for call in bench.board.in_flight())
+        race.cancel()
+        release.set()
+
+    assert bench.run(batch, meanwhile=look) is Outcome.VOID
+    assert bench.log == ["stuck"]
+    assert bench.board.in_flight() == []
+
+
+@pytest.mark.parametrize(("waits", "overlapped"), [(False, 1), (True, 0)])
+def test_calls_overlap_unless_one_of_them_is_a_wait(bench, waits, overlapped):
+    both = threading.Barrier(2)
+    bench.define("meet", 0, lambda: both.wait(60) * 0)
+    first, second = bench.batch(), bench.batch()
+    first.call("meet")
+    second.call("meet", waits=waits)
+    bench.run(first, second)
+    assert bench.counts == [(1, overlapped)] * 2
+
+
+def test_calls_in_turn_do_not_overlap(bench):
+    first, second = bench.batch(), bench.batch()
+    first.call("note", 1)
+    first.barrier()
+    second.barrier()
+    second.call("note", 2)
+    bench.run(first, second)
+    assert bench.counts == [(1, 0)] * 2
+
+
+def test_a_new_thread_is_new_each_time_and_joined(bench):
+    bench.define("who", 0, lambda: bench.log.append(threading.get_native_id()) or 0)
+    batch = bench.batch()
+    with batch.repeat(2):
+        with batch.new_thread():
+            batch.call("who")
+        batch.call("who")
+    bench.run(batch)
+    first, own, second, again = bench.log
+    assert own == again
+    assert len({first, second, own}) == 3
+
+
+def test_a_host_copy_happens_in_its_place_and_is_no_driver_call(bench):
+    batch, source, target = bench.batch(), np.zeros(1, np.uint64), np.zeros(1, np.uint64)
+    batch.call("make", source, 42)
+    batch.copy(target, source, 8)
+    bench.run(batch)
+    assert (target[0], bench.counts[0][0]) == (42, 1)
+
+
+def test_the_c_loop_runs_without_the_gil():
+    bench = Bench(NativeRace)
+    batch, semaphore = bench.batch(), np.zeros(8, np.uint64)
+    LIBC.sem_init(ctypes.c_void_p(semaphore.ctypes.data), 0, 0)
+    batch.call("sem_timedwait", semaphore, np.array([int(time.time()) + 60, 0]))
+
+    def post(race):
+        while not bench.board.in_flight():
+            time.sleep(0.001)
+        LIBC.sem_post(ctypes.c_void_p(semaphore.ctypes.data))
+
+    assert bench.run(batch, meanwhile=post) is Outcome.CLEAN
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda batch: batch.call("note", *range(17)),
+        lambda batch: batch.call("note", each([1, 2])),
+        lambda batch: batch.call("note", np.zeros((4, 4))[:, 0]),
+        lambda batch: batch.call("note", 1.5),
+        lambda batch: batch.call("note", 1, allow=[]),
+        lambda batch: batch.repeat(0).__enter__(),
+        lambda batch: batch.pointers([OUT]),
+    ],
+)
+def test_a_batch_that_would_read_wild_memory_is_refused(misuse):
+    with pytest.raises((ValueError, TypeError)):
+        misuse(Bench(NativeRace).batch())

@@ -1,0 +1,56 @@
+import os
+import pty
+import re
+import select
+import signal
+
+from rich.console import Console
+
+from stressd.outputs.progress import Meter, view
+from stressd.outputs.summary import print_summary
+from stressd.results.tally import CaseTally
+from stressd.results.verdict import judge
+from support.command import until
+from support.evidence import passing
+
+
+def test_a_terminal_gets_a_live_view_and_then_the_summary(stressd):
+    controller, terminal = pty.openpty()
+    environment = {"TERM": "xterm", "COLUMNS": "100", "LINES": "40"}
+    run = stressd("--duration=1h", stdout=terminal, stderr=terminal, env=environment)
+    shown = bytearray()
+
+    def shows(pattern):
+        while select.select([controller], [], [], 0)[0]:
+            shown.extend(os.read(controller, 65536))
+        return re.search(pattern, re.sub(rb"\x1b\[[0-9;?]*\w", b"", shown).decode(errors="ignore"))
+
+    try:
+        until(lambda: shows(r"elapsed, 59m\d+s left +\[simulated\]"))
+        until(lambda: shows(r"0 +memset +[1-9][\d.]*k? +[\d.]+ [num]?s +[\d.]+ [num]?s +0"))
+        run.signal_group(signal.SIGINT)
+        until(lambda: shows(r"(?s)GPU 0: INCOMPLETE.*Verdict: INCOMPLETE"))
+    finally:
+        os.close(controller)
+        os.close(terminal)
+    assert run.wait() == 3
+    assert shown.rindex(b"\x1b[?25h") > shown.rindex(b"\x1b[?25l"), "the cursor is still hidden"
+
+
+def test_rates_are_recent_and_a_short_terminal_gets_a_row_for_each_gpu():
+    evidence = passing(gpus=3)
+    meter = Meter(evidence, window=1, now=0)
+    meter.read(1)
+    evidence.gpus[2].workloads["memset"].tally.case("dense").add(CaseTally(checks=5000))
+    rows = meter.read(3)
+    for height, name in ((40, "memset"), (6, "all")):
+        console = Console(width=80)
+        with console.capture() as capture:
+            console.print(view(evidence, rows, height))
+        assert re.search(rf"1 +{name} +0 .*\n2 +{name} +2.5k ", capture.get())
+
+
+def test_outside_text_stays_text_in_the_summary(capsys):
+    evidence = passing(gpus=1, name="[red]Card\x1b[2J:smile:")
+    print_summary(evidence, judge(evidence), [])
+    assert "GPU 0: PASS  [red]Card\\x1b[2J:smile:" in capsys.readouterr().out

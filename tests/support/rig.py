@@ -1,0 +1,81 @@
+"""A worker's insides, in this process, so that a test can run one round at a time."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+from stressd import protocol
+from stressd.api import Machine
+from stressd.catalog import Catalog
+from stressd.gpu.board import Board
+from stressd.gpu.context import Context
+from stressd.gpu.native_loop import NativeRace
+from stressd.gpu.sim import SimBackend
+from stressd.gpu.sim.driver import Driver
+from stressd.options import options_of
+from stressd.results.tally import Tally
+from stressd.worker.faults import FaultQueue
+from stressd.worker.reporter import Reporter
+from stressd.worker.runner import Runner
+
+CATALOG = Catalog()
+BUILT_IN = [name for name, target in CATALOG.targets.items() if target.startswith("stressd.")]
+EVERY_CASE = [(name, case.name) for name in BUILT_IN for case in CATALOG.load(name).cases]
+
+
+def open_context(backend=None, race=NativeRace):
+    with contextlib.closing(Board()) as board:
+        context = Context(backend or SimBackend(Driver()), board, race)
+    context.open(context.survey()[0].uuid)
+    return context
+
+
+class Rig:
+    def __init__(self, context, workload, case=None, seed=1, **options):
+        self.context = context
+        self.workload = CATALOG.load(workload) if isinstance(workload, str) else workload
+        self.case = next(each for each in self.workload.cases if case in (None, each.name))
+        self.messages, self.fatal = [], []
+        machine = Machine(cores=16, simulated=context.simulated)
+        defaults = {k: o.default_on(machine) for k, o in options_of(self.workload.options).items()}
+        assignment = protocol.Assignment("", defaults | options, {self.case.name: 0})
+        self.reporter = Reporter(self.messages.append, context.board, lambda: self.fatal.append(1))
+        faults = FaultQueue({}, context, self.reporter)
+        self.runner = Runner(self.workload, assignment, seed, context, self.reporter, faults)
+        with ThreadPoolExecutor(1) as thread:
+            self.ready = thread.submit(self.runner.prepare).result()
+
+    def play(self, number=0, tamper=None):
+        round = self.runner.build(self.case, number)
+        if round:
+            if tamper:
+                tamper(round)
+            self.runner.play(round)
+        return round
+
+    def _of(self, kind):
+        return [message for message in self.messages if isinstance(message, kind)]
+
+    @property
+    def failures(self):
+        return [each.failure for each in self._of(protocol.Failed) if not each.deviation]
+
+    @property
+    def deviations(self):
+        return [each.failure for each in self._of(protocol.Failed) if each.deviation]
+
+    @property
+    def problems(self):
+        return [each.message for each in self._of(protocol.Problem)]
+
+    @property
+    def findings(self):
+        return [*self.failures, *self.deviations, *self.problems]
+
+    @property
+    def tally(self):
+        self.reporter.flush()
+        total = Tally()
+        for progress in self._of(protocol.Progress):
+            for increment in progress.increments.values():
+                total.add(increment)
+        return total

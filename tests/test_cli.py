@@ -1,0 +1,49 @@
+import subprocess
+
+import pytest
+
+from stressd import __version__
+from support.command import STRESSD
+from support.rig import EVERY_CASE
+
+
+def run(*arguments):
+    return subprocess.run([*STRESSD, *arguments], capture_output=True, text=True, timeout=120)
+
+
+def test_help_and_version():
+    shown = run("--help")
+    assert shown.returncode == 0
+    assert all(text in shown.stdout for text in ("--inject", "Examples:", "stressd list", "3 inc"))
+    assert run("--version").stdout == f"stressd {__version__}\n"
+
+
+def test_list_has_every_case_and_option():
+    shown = run("list").stdout
+    assert all(f"{workload}:" in shown and f" {case} " in shown for workload, case in EVERY_CASE)
+    assert "elements = 1024" in shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--duration 0", "more than zero"),
+        ("run --durration 1h", "'--durration'; the nearest is '--duration'"),
+        ("--duration", "requires an argument"),
+        ("1h", "--duration 1h"),
+        ("lst", "the nearest is 'list'"),
+        ("list memst", "the nearest is 'memset'"),
+        ("--workloads memst", "the nearest is 'memset'"),
+        ("--config missing\x1b.toml", "missing\\x1b.toml: cannot be read"),
+        ("--backend sim --report /dev/null", "not a regular file"),
+        ("--backend sim --state-dir /dev/null/state", "cannot write the report"),
+        ("--backend sim --listen off --set sim.gpus=4 --gpus 0,7", "GPU '7'; the nearest is '3'"),
+        ("--backend sim --listen off --inject hang:gpu=1", "selected GPU '1'; the nearest is '0'"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_status_2(arguments, message):
+    result = run(*arguments.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("stressd: ")
+    assert message in line

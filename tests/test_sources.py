@@ -1,0 +1,107 @@
+import pytest
+
+from stressd.api import Machine
+from stressd.catalog import Catalog
+from stressd.errors import UsageError
+from stressd.results.fault import Fault
+from stressd.sources import load_settings
+from support.rig import BUILT_IN, CATALOG
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(text):
+        path = tmp_path / "s.toml"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return path
+
+    return write
+
+
+def test_flags_beat_the_file_which_beats_the_defaults(file):
+    path = file(
+        'seed = 1\nduration = "1h"\ngpus = [0, "GPU-a"]\n[memset]\nthreads = 3\nelements = 8'
+    )
+    settings = load_settings(CATALOG, path, ["memset.threads=5", "sim.gpus = 4"], {"seed": "2"})
+    assert (settings.seed, settings.duration, settings.gpus) == (2, 3600, ("0", "GPU-a"))
+    assert (settings.sim_gpus, settings.backend) == (4, "cuda")
+    assert settings.selections["memset"].options == {"threads": 5, "elements": 8}
+    assert sorted(settings.selections) == BUILT_IN
+
+
+@pytest.mark.parametrize("text", ["dense, odd", '["dense", "odd"]', "'dense,odd,dense'"])
+def test_lists_on_the_command_line(text):
+    settings = load_settings(CATALOG, None, [f"memset.cases={text}"])
+    assert settings.selections["memset"].cases == ("dense", "odd")
+
+
+@pytest.mark.parametrize(("cores", "threads"), [(1, 2), (16, 4), (1024, 127)])
+def test_memset_threads_follow_the_cores(cores, threads):
+    selection = load_settings(CATALOG).selections["memset"]
+    assert selection.options_on(Machine(cores, simulated=False))["threads"] == threads
+
+
+def test_faults():
+    texts = ["hang", "corrupt: gpu=1, workload=memset, case=odd, after=1m, count=3"]
+    assert load_settings(CATALOG, flags={"inject": texts}).inject == (
+        Fault("hang"),
+        Fault("corrupt", "1", "memset", "odd", 60, 3),
+    )
+
+
+MISTAKES = {
+    "duraton=1h": "unknown setting 'duraton'; the nearest is 'duration'",
+    "memset.thread=4": "'memset.thread'; the nearest is 'memset.threads'",
+    "memst.threads=4": "'memst.threads'; the nearest is 'memset.threads'",
+    "sim_gpus=2": "the nearest is 'sim.gpus'",
+    "workloads=memset,atomic": "unknown workload 'atomic'; the nearest is 'atomics'",
+    "memset.cases=dens": "unknown memset case 'dens'; the nearest is 'dense'",
+    "backend=simm": "the nearest is 'sim'",
+    "profile=drivr": "the nearest is 'driver'",
+    "inject=corupt": "the nearest is 'corrupt'",
+    "inject=hang:aftr=1s": "the nearest is 'after'",
+    "inject=hang:workload=memst": "the nearest is 'memset'",
+    "inject=hang:count=0": "count must be",
+    "inject=hang:after=2h": "after the end of the run",
+    "memset.threads=128": "memset.threads cannot be '128': the most allowed is 127",
+    "memset.threads=0": "the least allowed is 1",
+    "memset.threads=2.5": "expected a whole number",
+    "fail_fast=perhaps": "expected true or false",
+    "seed=-1": "the least allowed is 0",
+    "workloads=,": "expected from 1",
+    "listen=19400": "expected HOST:PORT",
+    "listen=host:99999": "expected HOST:PORT",
+    "report=": "expected a path",
+    "nothing": "--set takes key=value",
+}
+
+
+@pytest.mark.parametrize("assignment", MISTAKES)
+def test_a_mistake_is_named(assignment):
+    with pytest.raises(UsageError) as caught:
+        load_settings(CATALOG, None, ["duration=1h", assignment])
+    assert MISTAKES[assignment] in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("seed = \n", "line 1"),
+        ("[memst]\n", "unknown table 'memst'; the nearest is 'memset'"),
+        ("[memset]\nthreads = true", "expected a whole number"),
+        ("[memset.threads]\nx = 1", "expected a whole number"),
+        ("seed = 1".encode("utf-16"), "UTF-8"),
+        ("#" * (1 << 21), "at most 1 MiB"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_file_is_named_with_the_cause(file, content, message):
+    with pytest.raises(UsageError, match=rf"s\.toml: .*{message}"):
+        load_settings(CATALOG, file(content))
+
+
+def test_a_broken_plug_in_spoils_only_its_own_runs():
+    catalog = Catalog(CATALOG.targets | {"broken": "no_such_module:workload"})
+    assert "memset" in load_settings(catalog).selections
+    with pytest.raises(UsageError, match="'broken' cannot be imported"):
+        load_settings(catalog, None, ["workloads=broken"])

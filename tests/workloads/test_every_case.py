@@ -1,0 +1,88 @@
+"""What holds for every case of every built-in workload, on the simulator and on a real card."""
+
+import numpy as np
+import pytest
+
+from stressd.api import OUT
+from stressd.gpu.inject import plant, replace_call
+from stressd.gpu.python_loop import PythonRace
+from support.rig import EVERY_CASE, Rig, open_context
+
+every_case = pytest.mark.parametrize(("workload", "case"), EVERY_CASE)
+
+
+def planting(kind, context):
+    return lambda round: plant(kind, context, round.batches, round.rng, lambda: None)
+
+
+@every_case
+def test_it_passes_then_catches_a_flipped_bit_and_a_failed_call(context, workload, case):
+    rig = Rig(context, workload, case)
+    for number in range(4):
+        context.crowded = number % 2 == 1
+        assert rig.play(number).tally.checks > 0
+    assert rig.findings == []
+
+    for number in range(4, 8):
+        for kind, expected in (("corrupt", "mismatch"), ("error", "api_error")):
+            rig.messages.clear()
+            rig.play(number, planting(kind, context))
+            assert {failure.kind for failure in rig.failures} == {expected}
+            failure = rig.failures[0]
+            assert (failure.workload, failure.case, failure.round) == (workload, case, number)
+            assert failure.lane is not None
+
+    rig.messages.clear()
+    rig.play(8)
+    assert rig.findings == []
+
+
+@every_case
+def test_it_passes_on_the_python_loop(workload, case):
+    rig = Rig(open_context(race=PythonRace), workload, case)
+    assert rig.play().tally.checks > 0
+    assert rig.findings == []
+
+
+@every_case
+def test_a_round_that_breaks_anywhere_leaves_nothing_behind(workload, case):
+    """Otherwise one void round could turn into false failures, or a leak."""
+    context = open_context()
+    rig, driver = Rig(context, workload, case), context.backend.driver
+    rig.play()
+
+    def resources():
+        captures = [stream.capture for stream in driver.streams.values() if stream.capture]
+        flags = context.get("cudaGetDeviceFlags", OUT)
+        return len(driver.handles), len(driver.memory.blocks), captures, flags
+
+    def break_at(share):
+        def tamper(round):
+            steps = [(b, call) for b in round.batches for call in b.calls if not call.always]
+            replace_call(*steps[int(share * len(steps))], lambda: round.cancel() or 999)
+
+        return tamper
+
+    before = resources()
+    for share in np.linspace(0, 0.999, 23):
+        assert rig.play(0, break_at(share)).tally.void_rounds == 1
+        assert resources() == before
+    rig.play()
+    assert rig.findings == []
+
+
+@every_case
+def test_inputs_follow_from_the_seed_and_round(workload, case):
+    def inputs(seed, number):
+        rig, seen = Rig(open_context(), workload, case, seed), []
+
+        def record(round):
+            for lane in round.batches:
+                lane.expect = lambda what, actual, expected, **_: seen.append(str(expected))
+            seen.append(round.rng.random())
+
+        rig.play(number, record)
+        return seen
+
+    assert inputs(1, 5) == inputs(1, 5)
+    assert inputs(2, 5) != inputs(1, 5) != inputs(1, 6)
