@@ -87,7 +87,7 @@ def atomics(bench: Bench) -> Iterator[Row]:
     for case, cells, scale in (
         ("flood_one", 1, 1),
         ("flood_few", 8, 4),
-        ("flood_many", 2**20, 512),
+        ("flood_many", 2**20, 1024),
     ):
         ours, seen = bench.case("atomics", case)
         options = seen.report["settings"]["atomics"]

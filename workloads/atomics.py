@@ -51,9 +51,9 @@ class Options:
     )
     adds: int = option(
         1 << 18,
-        "Adds in one launch on one cell. A few cells get 4 times that, and many 512 times.",
+        "Adds in one launch on one cell. A few cells get 4 times that, and many 1,024 times.",
         low=64,
-        high=1 << 21,
+        high=1 << 20,
         simulated=64,
     )
     many_cells_log2: int = option(
@@ -105,7 +105,11 @@ def flood(round: Round[Options], *, cells: int | None, scale: int) -> Play:
     """For each variant in turn, every stream floods the same cells."""
     options = round.options
     leader, *_ = lanes = round.lanes(options.streams)
-    cells = cells or 1 << options.many_cells_log2
+    variants = dict(enumerate(VARIANTS))
+    if cells is None:
+        # One type a round, since the totals of all five would take much pinned memory.
+        cells, pair = 1 << options.many_cells_log2, round.cover(len(VARIANTS) // 2)
+        variants = {number: variants[number] for number in (2 * pair, 2 * pair + 1)}
     launches = options.launches * len(lanes)
     adds = cells * min(max(options.adds * scale // cells, 1), TICKETS_MAX // launches)
     tickets = adds // cells * launches
@@ -115,12 +119,12 @@ def flood(round: Round[Options], *, cells: int | None, scale: int) -> Play:
     results = []
 
     leader.call("cuMemsetD8Async", sums_at, 0, sums.nbytes, leader.stream)
-    for number, variant in enumerate(VARIANTS):
+    for number, variant in variants.items():
         start, step = exact_progression(round.rng, variant.dtype)
         key, sum_at = round.rng.integers(1 << 32), sums_at + 16 * number
         total = start + np.array([tickets], variant.dtype) * step
         seen = round.pinned(cells, variant.dtype, start)
-        results.append((seen, total))
+        results.append((variant, seen, total, sums[number]))
 
         first, stride = bits(start)[0], bits(step)[0]
         leader.launch(
@@ -141,9 +145,9 @@ def flood(round: Round[Options], *, cells: int | None, scale: int) -> Play:
     leader.call("cuMemcpyDtoHAsync", sums, sums_at, sums.nbytes, leader.stream)
     leader.wait()
     yield
-    for variant, (seen, total), pair in zip(VARIANTS, results, sums, strict=True):
+    for variant, seen, total, (reached, due) in results:
         leader.expect(f"the totals of {variant}", seen[None], total, checks=launches)
-        leader.expect(f"the tickets' hash-sum of {variant}", pair[:1], pair[1:], checks=0)
+        leader.expect(f"the tickets' hash-sum of {variant}", reached[None], due, checks=0)
 
 
 def exact_progression(rng: np.random.Generator, dtype: np.dtype) -> tuple[Array, Array]:
@@ -246,7 +250,7 @@ workload = Workload(
         Case(
             "flood_many",
             "The whole GPU on a million cells.",
-            partial(flood, cells=None, scale=512),
+            partial(flood, cells=None, scale=1024),
         ),
     ],
 )

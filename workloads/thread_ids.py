@@ -40,7 +40,11 @@ GRID_LIMITS = (Attribute.MAX_GRID_DIM_X, Attribute.MAX_GRID_DIM_Y, Attribute.MAX
 @dataclass(frozen=True)
 class Options:
     passes: int = option(
-        16, "How often a round launches each of its shapes.", low=1, high=64, simulated=1
+        16,
+        "How often a round launches each fixed shape; a random one, a quarter as often.",
+        low=1,
+        high=64,
+        simulated=1,
     )
 
 
@@ -66,7 +70,7 @@ def random(round: Round[Options]) -> Play:
         block = random_shape(round.rng, block_limits, threads_max)
         grid = random_shape(round.rng, grid_limits, RANDOM_THREADS_MAX // math.prod(block))
         geometries.append(Geometry(grid, block))
-    yield from visit_all(round, lane, geometries, round.options.passes)
+    yield from visit_all(round, lane, geometries, max(round.options.passes // 4, 1))
 
 
 def limits(round: Round[Options]) -> Play:
@@ -119,7 +123,7 @@ def visit_all(
         lane.expect(what, seen[:, start : start + len(records)], records + poison)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=48)
 def model(geometry: Geometry) -> Array:
     """How far each word of each record must be above the poison, which is the key less 1."""
     threads, blocks = math.prod(geometry.block), math.prod(geometry.grid)

@@ -30,14 +30,6 @@ _DRAIN_SECONDS = 2
 _STDERR_BYTES_KEPT = 4000
 _FAULT_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
 _DECODER = msgspec.json.Decoder(protocol.Message)
-_ENVIRONMENT_DEFAULTS = {
-    # With the default of 8, streams share hardware queues and wait behind each other's kernels.
-    "CUDA_DEVICE_MAX_CONNECTIONS": "32",
-    # Keep freed memory: unmapping it each round interrupts every lane.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
-    "MALLOC_TOP_PAD_": str(16 << 20),
-}
 
 
 @dataclass
@@ -78,7 +70,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             pass_fds=[self._board.descriptor],
-            env={**_ENVIRONMENT_DEFAULTS, **os.environ, **environment},
+            env={**os.environ, **environment},
         )
 
     async def _attend(self, process: trio.Process, order: protocol.Order) -> None:

@@ -1,17 +1,25 @@
 """The threads that run one workload's lanes. Each keeps its stream from round to round."""
 
+import contextlib
+import itertools
+import os
+import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import Generic, NamedTuple, TypeVar
 
 from stressd.gpu.batch import OUT
 from stressd.gpu.context import Context
 from stressd.gpu.loop import Race, Seat
 
+T = TypeVar("T")
+
 LANES_MAX = 256
 _NON_BLOCKING = 1
 _BLOCKING_SYNC_WITHOUT_TIMING = 3
+# Where lanes outnumber cores, the threads that build and check their rounds must come first.
+_LANE_NICENESS = 10
 
 
 class Issued(NamedTuple):
@@ -21,36 +29,82 @@ class Issued(NamedTuple):
 
 
 class LaneThread:
-    def __init__(self, context: Context, workload: str, index: int) -> None:
-        self._context, self._workload, self._index = context, workload, index
-        self._executor = ThreadPoolExecutor(1)
-        self.seat, self.stream, self.event = self._executor.submit(self._set_up).result()
+    seat: Seat
+    stream: int
+    event: int
 
-    def start(self, race: Race, case: str, round: int) -> Future[Issued]:
-        return self._executor.submit(self._issue, race, case, round)
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.jobs = SimpleQueue[Callable[["LaneThread"], None]]()  # never more than one
+        threading.Thread(target=self._serve, daemon=True).start()
 
-    def _set_up(self) -> tuple[Seat, int, int]:
-        context = self._context
-        context.seat.post(self._workload, lane=self._index)
-        context.enter_thread()
-        stream = context.get("cuStreamCreate", OUT, _NON_BLOCKING)
-        event = context.get("cuEventCreate", OUT, _BLOCKING_SYNC_WITHOUT_TIMING)
-        return context.seat, stream, event
+    def _serve(self) -> None:
+        with contextlib.suppress(OSError):
+            os.nice(_LANE_NICENESS)  # on Linux, of this thread alone
+        while True:
+            self.jobs.get()(self)
 
-    def _issue(self, race: Race, case: str, round: int) -> Issued:
-        self.seat.post(self._workload, case, round, self._index)
-        return Issued(*race.issue(self._index, self.seat), time.monotonic_ns())
+
+class Job(Generic[T]):
+    """One function, run on several lanes' threads.
+
+    With 127 lanes, a future for each would cost a tenth of the round.
+    """
+
+    def __init__(self, threads: Sequence[LaneThread], function: Callable[[LaneThread], T]) -> None:
+        self._function, self._count = function, len(threads)
+        self._results: list[T] = []
+        self._errors: list[Exception] = []
+        self._finished = itertools.count(1)
+        self.done = threading.Event()
+        for thread in threads:
+            thread.jobs.put(self._run)
+
+    def results(self) -> list[T]:
+        """Waits for every thread. The supervisor bounds that wait."""
+        self.done.wait()
+        if self._errors:
+            raise self._errors[0]
+        return self._results
+
+    def _run(self, thread: LaneThread) -> None:
+        try:
+            self._results.append(self._function(thread))
+        except Exception as error:
+            self._errors.append(error)
+        if next(self._finished) == self._count:
+            self.done.set()
 
 
 class Crew:
     def __init__(self, context: Context, workload: str, on_hire: Callable[[Seat], None]) -> None:
         self._context, self._workload, self._on_hire = context, workload, on_hire
         self.threads: list[LaneThread] = []
+        self._unready: LaneThread | None = None
 
     def hire(self, count: int) -> list[LaneThread]:
         if not 0 < count <= LANES_MAX:
             raise ValueError(f"a round has between 1 and {LANES_MAX} lanes, not {count}")
         while len(self.threads) < count:
-            self.threads.append(LaneThread(self._context, self._workload, len(self.threads)))
-            self._on_hire(self.threads[-1].seat)
+            # A thread whose set-up failed is tried again, rather than left behind.
+            thread = self._unready = self._unready or LaneThread(len(self.threads))
+            Job([thread], self._set_up).results()
+            self._unready = None
+            self._on_hire(thread.seat)
+            self.threads.append(thread)
         return self.threads[:count]
+
+    def start(self, race: Race, lane_count: int, case: str, round: int) -> Job[Issued]:
+        def issue(thread: LaneThread) -> Issued:
+            thread.seat.post(self._workload, case, round, thread.index)
+            return Issued(*race.issue(thread.index, thread.seat), time.monotonic_ns())
+
+        return Job(self.threads[:lane_count], issue)
+
+    def _set_up(self, thread: LaneThread) -> None:
+        context = self._context
+        thread.seat = context.seat
+        thread.seat.post(self._workload, lane=thread.index)
+        context.enter_thread()
+        thread.stream = context.get("cuStreamCreate", OUT, _NON_BLOCKING)
+        thread.event = context.get("cuEventCreate", OUT, _BLOCKING_SYNC_WITHOUT_TIMING)

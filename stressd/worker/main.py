@@ -17,17 +17,16 @@ from stressd.gpu.board import Board
 from stressd.gpu.context import Context
 from stressd.gpu.loop import Race
 from stressd.gpu.python_loop import PythonRace
+from stressd.worker import tuning
 from stressd.worker.faults import FaultQueue
 from stressd.worker.reporter import Reporter
 from stressd.worker.runner import Runner
 
 _REPORT_INTERVAL_SECONDS = 0.5
-# By default a thread waits 5 ms for the GIL after each numpy call, and its lanes stand idle.
-_SWITCH_INTERVAL_SECONDS = 1e-4
 
 
 def main(pipe: int) -> NoReturn:
-    sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
+    tuning.before_start()
     line = sys.stdin.buffer.readline(protocol.LINE_BYTES_MAX)
     if not line:
         os._exit(1)
@@ -112,6 +111,7 @@ def _soak(context: Context, soak: protocol.Soak, reporter: Reporter, stop: threa
     if not runners:
         raise Unusable("no selected workload can run")
 
+    tuning.before_load()
     context.crowded = sum(runner.lane_count for runner in runners) > soak.cores
     reporter.send(protocol.Loaded(context.race.name, context.backend.versions()))
     faults.start()

@@ -2,7 +2,6 @@
 
 import time
 import zlib
-from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ from stressd.gpu.loop import Outcome, Race
 from stressd.gpu.status import CallError
 from stressd.gpu.steps import Array, bytes_at
 from stressd.results.tally import CaseTally
-from stressd.worker.crew import Crew, Issued
+from stressd.worker.crew import Crew, Issued, Job
 
 
 @dataclass
@@ -47,7 +46,7 @@ class LiveRound:
         self.duration_ns = 0
         self.error: CallError | None = None
         self._stage, self._pinned, self._device = stage, pinned, device
-        self._running: list[futures.Future[Issued]] = []
+        self._job: Job[Issued]
         self._race: Race
 
     @property
@@ -94,17 +93,17 @@ class LiveRound:
 
     def start(self) -> None:
         self._start_ns = time.monotonic_ns()
-        threads = self._stage.crew.threads[: len(self.batches)]
-        self._running = [t.start(self._race, self.case.name, self.number) for t in threads]
+        crew = self._stage.crew
+        self._job = crew.start(self._race, len(self.batches), self.case.name, self.number)
 
     def cancel(self) -> None:
         self._race.cancel()
 
     def wait(self, timeout_seconds: float) -> bool:
         """Whether every lane has come back."""
-        if futures.wait(self._running, timeout_seconds).not_done:
+        if not self._job.done.wait(timeout_seconds):
             return False
-        issued = [future.result() for future in self._running]
+        issued = self._job.results()
         self.duration_ns = max(lane.end_ns for lane in issued) - self._start_ns
         self.tally.rounds = 1
         self.tally.void_rounds = int(self._race.outcome is Outcome.VOID)

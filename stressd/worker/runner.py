@@ -77,6 +77,7 @@ class Runner:
                 running.start()
             if finished:
                 self._check(finished)
+                finished = None  # frees it now, and not in the gap between two rounds
             upcoming = None if stop.is_set() else self._build_next()
             finished = self._finish(running) if running else None
             if stop.is_set():

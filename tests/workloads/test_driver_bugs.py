@@ -15,7 +15,7 @@ from stressd.workloads import atomics
 from support.rig import EVERY_CASE, Rig, open_context
 
 MEMSET_CASES = [case for workload, case in EVERY_CASE if workload == "memset"]
-FLOODS = ["flood_one", "flood_few", "flood_many"]
+FLOODS = {"flood_one": 1, "flood_few": 1, "flood_many": 5}  # rounds to cover every variant
 
 
 def run(driver, workload, case, rounds=1, **options):
@@ -266,7 +266,7 @@ def test_one_lost_add_in_every_variant(case):
         dtype = atomics.VARIANTS[variant].dtype
         launch.array(cells, dtype, mask + 1)[-1:] -= atomics.from_bits(step, dtype)
 
-    rig = run(with_twin("flood", lose), "atomics", case)
+    rig = run(with_twin("flood", lose), "atomics", case, rounds=FLOODS[case])
     totals = [failure for failure in rig.failures if "totals" in failure.message]
     assert [failure.differing for failure in totals] == [1] * 10
 
@@ -281,7 +281,7 @@ def test_one_doubled_ticket_under_a_right_total(case):
         change = atomics.hashes(ticket, key) - atomics.hashes(following, key)
         launch.array(sum, np.uint64, 1)[:] += change * returned
 
-    rig = run(with_twin("flood", double), "atomics", case)
+    rig = run(with_twin("flood", double), "atomics", case, rounds=FLOODS[case])
     assert sum("hash-sum" in failure.message for failure in rig.failures) == len(rig.failures) >= 5
 
 

@@ -18,7 +18,7 @@ def planting(kind, context):
 @every_case
 def test_it_passes_then_catches_a_flipped_bit_and_a_failed_call(context, workload, case):
     rig = Rig(context, workload, case)
-    for number in range(4):
+    for number in range(5):
         context.crowded = number % 2 == 1
         assert rig.play(number).tally.checks > 0
     assert rig.findings == []
