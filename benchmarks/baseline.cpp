@@ -109,7 +109,8 @@ static void expect_slot(const u32 *slot, u32 value) {
     require(!differing, "the memset check");
 }
 
-static void memsets(Lane &lane, CUstream stream, int count, int remake_every) {
+static void memsets(Lane &lane, CUstream stream, bool shared, int count, int remake_every) {
+    if (!shared) remake_every *= 4;
     u32 *seen = pinned<u32>(size_t(count) * ELEMENTS);
     CUdeviceptr first_buffer = device(BYTES);
     CUevent first_event = new_event();
@@ -118,8 +119,8 @@ static void memsets(Lane &lane, CUstream stream, int count, int remake_every) {
         for (u32 &value : values) value = lane.random();
         std::vector<int> stops = {count};  // as lifetimes() in memset.py, last first
         int remakes = (count + lane.random() % remake_every) / remake_every;
-        for (int at = count - 1 - lane.random() % (count / 16 + 1); at > 0 && remakes--; at -= remake_every)
-            stops.push_back(at);
+        int at = count - 1 - lane.random() % (shared ? std::min(count, remake_every) : count / 16 + 1);
+        for (; at > 0 && remakes--; at -= remake_every) stops.push_back(at);
         for (int start = 0; !stops.empty(); start = stops.back(), stops.pop_back()) {
             CUdeviceptr buffer = start ? device(BYTES) : first_buffer;
             CUevent event = start ? new_event() : first_event;
@@ -268,8 +269,8 @@ int main(int count, char **words) {
     CUfunction function = capturing ? kernel("square") : mode == "flood" ? kernel("flood") : nullptr;
 
     for (Lane &lane : lanes) {
-        if (mode == "separate") memsets(lane, lane.stream, number(2), number(3));
-        if (mode == "shared") memsets(lane, lanes[0].stream, number(2), number(3));
+        if (mode == "separate") memsets(lane, lane.stream, false, number(2), number(3));
+        if (mode == "shared") memsets(lane, lanes[0].stream, true, number(2), number(3));
         if (mode == "pageable") pageable_memsets(lane);
         if (mode == "dense") dense_memsets(lane, number(2));
         if (mode == "together") captures(lane, lane.stream, function, number(2), true);

@@ -45,8 +45,8 @@ class Options:
         simulated=64,
     )
     remake_every: int = option(
-        4096,
-        "Memsets after which a lane remakes its buffer and event, on average.",
+        1024,
+        "Memsets after which a lane remakes its buffer and event; on separate streams, 4x this.",
         low=16,
         high=1 << 20,
         simulated=16,
@@ -84,7 +84,7 @@ def checked(setter: Setter, round: Round[Options], *, shared: bool, pageable: bo
 
     for lane, own, slots in zip(lanes, values, seen, strict=True):
         stream, first_buffer = lanes[0].stream if shared else lane.stream, round.device(size)
-        for start, stop in lifetimes(round, count):
+        for start, stop in lifetimes(round, count, shared):
             buffer: Argument = first_buffer
             event: Argument = round.state[lane.index]
             if start:
@@ -200,15 +200,16 @@ def fresh_values(round: Round[Options], shape: tuple[int, int], dtype: np.dtype)
     return steps.cumsum(axis=1, dtype=dtype)
 
 
-def lifetimes(round: Round[Options], count: int) -> Iterator[tuple[int, int]]:
-    """The runs of memsets that share a buffer and event.
+def lifetimes(round: Round[Options], count: int, shared: bool) -> Iterator[tuple[int, int]]:
+    """The runs of memsets that share a buffer and event. Each lane has its own cuts.
 
-    The driver can keep an allocation waiting until every busy lane pauses. So the last run is
-    short: a long one would be left to finish alone, with the other lanes idle.
+    The driver can keep an allocation waiting until every busy lane pauses. On a shared stream one
+    lane is as fast as many, so that costs nothing. On separate streams the delayed lanes would
+    finish alone, so there the cuts are rarer and the last run is short.
     """
-    every = round.options.remake_every
+    every = round.options.remake_every * (1 if shared else 4)
     remakes = (count + int(round.rng.integers(every))) // every
-    last = count - 1 - int(round.rng.integers(count // 16 + 1))
+    last = count - 1 - int(round.rng.integers(min(count, every) if shared else count // 16 + 1))
     return pairwise([0, *reversed(range(last, 0, -every)[:remakes]), count])
 
 

@@ -124,14 +124,12 @@ static int invoke(u64 function, const u64 *a) {
 }
 
 static void tally(Lane *lane, u64 name, u64 duration_ns) {
-    u64 low = 0, high = lane->bound_count;
-    while (low < high) {
-        u64 middle = (low + high) / 2;
-        if (duration_ns <= lane->bounds[middle]) high = middle;
-        else low = middle + 1;
-    }
+    /* A search without branches: any time between two calls lets another thread take the lock. */
+    u64 bucket = 0;
+    for (u64 left = lane->bound_count; left; left /= 2)
+        bucket += (duration_ns > lane->bounds[bucket + left / 2]) * (left - left / 2);
     u64 *row = lane->tally + name * (lane->bound_count + 2);
-    row[low]++;
+    row[bucket]++;
     row[lane->bound_count + 1] += duration_ns;
     lane->calls++;
 }
@@ -149,15 +147,16 @@ static void issue_call(Lane *lane, const Step *step, u64 pass) {
     Record *record = &step->records[pass];
     atomic_store_explicit(&lane->slot->name, step->name, memory_order_relaxed);
     record->start_ns = now_ns();
-    /* A full fence too, so the call cannot take effect before its start time. */
-    atomic_exchange(&lane->slot->start_ns, record->start_ns);
+    atomic_store_explicit(&lane->slot->start_ns, record->start_ns, memory_order_release);
+    __builtin_prefetch(record + 2, 1);
+    /* These two exchanges are fences too, so the call takes effect between its start and end. */
     u64 before = step->waits ? 0 : atomic_fetch_add(&traffic, STARTED + 1);
     int status = invoke(step->function, arguments);
     if (!step->waits) {
         u64 after = atomic_fetch_sub(&traffic, 1);
         lane->overlapped += (before & IN_FLIGHT_MASK) || after != before + STARTED + 1;
     }
-    atomic_exchange(&lane->slot->start_ns, 0);
+    atomic_store_explicit(&lane->slot->start_ns, 0, memory_order_release);
     record->end_ns = now_ns();
     record->status = status;
     tally(lane, step->name, record->end_ns - record->start_ns);

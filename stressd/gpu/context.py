@@ -87,7 +87,7 @@ class Context:
         self._handle = self.get("cuDevicePrimaryCtxRetain", OUT, 0)
         self.enter_thread()
         # Never freed: without one, the driver unmaps its pool of small blocks whenever a workload
-        # frees the last, and small allocations cost a hundred times more in some mixes than others.
+        # frees the last, and the cost of a small allocation depends on what else is running.
         self.call("cuMemAlloc", OUT, 4096)
 
     def enter_thread(self) -> None:

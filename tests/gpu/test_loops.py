@@ -105,15 +105,16 @@ def test_kernel_arguments_are_pointers_to_each_passs_values(bench):
 
 def test_each_call_is_timed_and_tallied(bench):
     batch = bench.batch()
-    with batch.repeat(3):
-        call = batch.call("usleep", 2000)
+    sleeps_us = 2 ** np.arange(14)
+    with batch.repeat(len(sleeps_us)):
+        call = batch.call("usleep", each(sleeps_us))
     before = time.monotonic_ns()
     bench.run(batch)
     times = np.column_stack([call.start_ns, call.end_ns]).ravel().tolist()
     assert [before, *times] == sorted([before, *times])
     assert times[-1] <= time.monotonic_ns()
     durations = call.end_ns - call.start_ns
-    assert durations.min() >= 2_000_000
+    assert (durations >= 1000 * sleeps_us).all()
     *buckets, total = bench.seats[0].tally[call.function.number]
     expected = np.bincount(np.searchsorted(BOUNDS_NS, durations), minlength=len(buckets))
     assert (buckets, total) == (expected.tolist(), durations.sum())

@@ -49,12 +49,13 @@ def test_memset_values_span_their_type_and_never_repeat():
     assert len(np.unique(values)) == 256
 
 
-@given(seeds, st.integers(1, 20000), st.integers(16, 5000))
-def test_lifetimes_cover_every_memset_once(seed, count, every):
+@given(seeds, st.integers(1, 20000), st.integers(16, 5000), st.booleans())
+def test_lifetimes_cover_every_memset_once(seed, count, every, shared):
     round = fake_round(seed, options=SimpleNamespace(remake_every=every))
-    runs = [range(*pair) for pair in memset.lifetimes(round, count)]
+    runs = [range(*pair) for pair in memset.lifetimes(round, count, shared)]
     assert all(runs)
     assert [n for run in runs for n in run] == list(range(count))
+    every *= 1 if shared else 4
     assert 0.9 * count / every - 2 < len(runs) - 1 < count / every + 1
 
 
