@@ -1,0 +1,78 @@
+"""The manual and the annotated settings say what the code does."""
+
+import json
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from stressd import api
+from stressd.outputs import document, metrics
+from stressd.results.failure import Failure
+from stressd.sources import core_options, load_settings, workload_options
+from support.evidence import passing
+from support.rig import BUILT_IN, CATALOG, EVERY_CASE
+
+ROOT = Path(__file__).parents[1]
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def unmentioned(names, name):
+    return [each for each in names if f"`{each}`" not in page(name)]
+
+
+def test_the_annotated_settings_have_every_key_at_its_default(tmp_path):
+    path, options = ROOT / "config" / "stressd.toml", core_options()
+    for name in BUILT_IN:
+        options |= workload_options(name, CATALOG)
+    text = re.sub(r"(?m)^#(?=\w)", "", path.read_text())
+    (tmp_path / "all.toml").write_text(text)
+    load_settings(CATALOG, tmp_path / "all.toml")
+    values = {}
+    for key, value in tomllib.loads(text).items():
+        values |= (
+            {f"{key}.{k}": v for k, v in value.items()} if type(value) is dict else {key: value}
+        )
+    assert values.keys() == options.keys()
+    prose = " ".join(text.replace("\n# ", " ").split())
+    for key, option in options.items():
+        assert option.help in prose
+        if isinstance(option.default, int | float | str):
+            assert values[key] == option.default, key
+
+    machine = api.Machine(cores=64, simulated=True)
+    for name, selection in load_settings(CATALOG, path).selections.items():
+        default = load_settings(CATALOG).selections[name]
+        assert selection.options_on(machine) == default.options_on(machine)
+
+
+def test_every_case_metric_report_field_and_public_name_is_described():
+    assert unmentioned([case for _, case in EVERY_CASE], "workloads") == []
+    assert unmentioned(api.__all__, "writing-a-workload") == []
+    evidence = passing()
+    exported = re.findall(r"# TYPE (\w+)", metrics.render(evidence).decode())
+    assert sorted(exported) == sorted(re.findall(r"(?m)^\| `(stressd_\w+)`", page("metrics")))
+    evidence.findings.failures.add(Failure(kind="hang", message=""))
+    report = json.loads(document.render(evidence))
+    workload = report["gpus"][0]["workloads"]["memset"]
+    levels = report, report["gpus"][0], report["failures"][0], workload, workload["cases"]["dense"]
+    assert unmentioned([key for level in levels for key in level], "reports") == []
+
+
+def test_the_example_workload_passes_and_catches_a_fault(stressd, plugin, backend):
+    plugin("round_trip", re.search(r"```python\n(.*?)```", page("writing-a-workload"), re.S)[1])
+    arguments = f"--backend={backend}", "--workloads=round_trip", "--duration=0.5s"
+    stressd(*arguments).expect(0)
+    assert "the copy: operation" in stressd(*arguments, "--inject=corrupt").expect(1).out
+
+
+@pytest.mark.parametrize(
+    "path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(path):
+    targets = re.findall(r"\]\(([^)#:]+)[)#]", path.read_text())
+    assert [target for target in targets if not (path.parent / target).exists()] == []
