@@ -28,10 +28,11 @@ def main() -> NoReturn:
         pass  # click's answer to a closed pipe
     except Exception:
         message = f"{traceback.format_exc()}stressd: internal error\n"
-    for stream, text in ((sys.stdout, ""), (sys.stderr, message)):
-        with contextlib.suppress(OSError, AttributeError):
-            stream.write(text)
-            stream.flush()
+    # Every writer has flushed. With nothing to say, do not wait on a stream that may be blocked.
+    with contextlib.suppress(OSError, AttributeError):
+        if message:
+            sys.stderr.write(message)
+            sys.stderr.flush()
     # A normal exit would flush again, and turn a closed pipe into status 120.
     os._exit(status)
 

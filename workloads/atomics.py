@@ -105,10 +105,12 @@ def flood(round: Round[Options], *, cells: int | None, scale: int) -> Play:
     """For each variant in turn, every stream floods the same cells."""
     options = round.options
     leader, *_ = lanes = round.lanes(options.streams)
-    variants = dict(enumerate(VARIANTS))
+    # Before Pascal a double is added by a compare-and-swap loop, far too slow for a flood.
+    has_double = round.gpu.attribute(Attribute.COMPUTE_CAPABILITY_MAJOR) >= 6
+    variants = dict(enumerate(VARIANTS if has_double else VARIANTS[:-2]))
     if cells is None:
         # One type a round, since the totals of all five would take much pinned memory.
-        cells, pair = 1 << options.many_cells_log2, round.cover(len(VARIANTS) // 2)
+        cells, pair = 1 << options.many_cells_log2, round.cover(len(variants) // 2)
         variants = {number: variants[number] for number in (2 * pair, 2 * pair + 1)}
     launches = options.launches * len(lanes)
     adds = cells * min(max(options.adds * scale // cells, 1), TICKETS_MAX // launches)

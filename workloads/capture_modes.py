@@ -23,6 +23,7 @@ from stressd.api import (
     Round,
     Status,
     Workload,
+    barrier,
     each,
     option,
     rows,
@@ -239,11 +240,6 @@ def still_works(round: Round[Options], lane: Lane, checks: list[Check]) -> Array
 def expect_status(lane: Lane, what: str, call: Call, status: int) -> None:
     """Only a measured status gets this far: a wrong documented one has failed its call."""
     lane.expect(f"the status of {what}", call.status.astype(np.int32), status, measured=True)
-
-
-def barrier(lanes: list[Lane]) -> None:
-    for lane in lanes:
-        lane.barrier()
 
 
 workload = Workload(

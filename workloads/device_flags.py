@@ -19,6 +19,7 @@ from stressd.api import (
     Skip,
     Status,
     Workload,
+    barrier,
     each,
     option,
     rows,
@@ -230,11 +231,6 @@ def expect_flags(lane: Lane, seen: Array, values: Array, *, primary: bool = True
         lane.expect("the map-host bit", seen & MAP_HOST, MAP_HOST, measured=True)
     else:
         lane.expect("a new context's flags", seen, values, measured=True)
-
-
-def barrier(lanes: list[Lane]) -> None:
-    for lane in lanes:
-        lane.barrier()
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from stressd.api import (
 )
 
 ROUND_BYTES_MAX = 96 << 20
+REMAKES_MAX = 32  # for a lane in a round: each takes steps of its own to build
 GUARD_BYTES = 64
 DISABLE_TIMING = 2
 
@@ -207,7 +208,7 @@ def lifetimes(round: Round[Options], count: int, shared: bool) -> Iterator[tuple
     lane is as fast as many, so that costs nothing. On separate streams the delayed lanes would
     finish alone, so there the cuts are rarer and the last run is short.
     """
-    every = round.options.remake_every * (1 if shared else 4)
+    every = max(round.options.remake_every * (1 if shared else 4), count // REMAKES_MAX)
     remakes = (count + int(round.rng.integers(every))) // every
     last = count - 1 - int(round.rng.integers(min(count, every) if shared else count // 16 + 1))
     return pairwise([0, *reversed(range(last, 0, -every)[:remakes]), count])

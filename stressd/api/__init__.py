@@ -1,7 +1,7 @@
 """Everything that a workload may import. docs/writing-a-workload.md shows how it fits together."""
 
 from stressd.api.declaration import Case, Gpu, Workload
-from stressd.api.lane import Lane
+from stressd.api.lane import Lane, barrier
 from stressd.api.round import Play, Round
 from stressd.errors import Skip
 from stressd.gpu.attributes import Attribute
@@ -29,6 +29,7 @@ __all__ = [
     "Skip",
     "Status",
     "Workload",
+    "barrier",
     "each",
     "option",
     "rows",

@@ -96,9 +96,11 @@ class Lane(Batch):
         """
         if actual.size == 0:
             raise ValueError("there is nothing to compare")
-        wanted = np.broadcast_to(
-            np.asarray(expected).astype(actual.dtype, copy=False), actual.shape
-        )
+        given = np.asarray(expected)
+        wanted = given.astype(actual.dtype, copy=False)
+        if wanted is not given and not np.array_equal(wanted, given, equal_nan=True):
+            raise ValueError(f"the expected values do not fit {actual.dtype}")
+        wanted = np.broadcast_to(wanted, actual.shape)
         bits = f"u{actual.itemsize}"
         pair = actual.view(bits), wanted.view(bits)
         self.count(checks if checks is not None else 0 if measured else len(actual))
@@ -151,6 +153,12 @@ class Lane(Batch):
                 differing=int(differing),
             )
         )
+
+
+def barrier(lanes: Sequence[Lane]) -> None:
+    """Add a barrier to each of a round's lanes."""
+    for lane in lanes:
+        lane.barrier()
 
 
 def _three(sizes: Argument | Sequence[Argument]) -> list[Argument]:

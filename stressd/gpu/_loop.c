@@ -48,7 +48,7 @@ typedef struct {
 typedef struct {
     _Atomic uint32_t generation, arrived;
     _Alignas(64) _Atomic u64 outcome; /* read before every step, so on a line of its own */
-    u64 culprit, parties, timeout_ns, spin_ns;
+    u64 culprit, ended_ns, parties, timeout_ns, spin_ns;
 } Race;
 
 typedef struct {
@@ -86,6 +86,7 @@ static void end_race(Race *race, u64 outcome, Record *culprit) {
     u64 running = RUNNING;
     if (atomic_compare_exchange_strong(&race->outcome, &running, outcome)) {
         race->culprit = (u64)culprit;
+        race->ended_ns = now_ns();
         release_barrier(race);
     }
 }
@@ -214,13 +215,6 @@ static PyObject *issue(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return Py_BuildValue("KK", (unsigned long long)lane.calls, (unsigned long long)lane.overlapped);
 }
 
-static PyObject *cancel(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    unsigned long long race;
-    if (!PyArg_ParseTuple(arguments, "K", &race)) return NULL;
-    end_race((Race *)race, VOID, NULL);
-    Py_RETURN_NONE;
-}
-
 /* Marks the slot only if this very thread faulted inside a call: a signal that another process
  * sent, or a fault in our own code, is not the driver's doing. */
 static void note_fault(int number, siginfo_t *info, void *Py_UNUSED(context)) {
@@ -241,7 +235,6 @@ static PyObject *watch_faults(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(n
 
 static PyMethodDef methods[] = {
     {"issue", issue, METH_VARARGS, "Issue a program; return (calls, overlapped calls)."},
-    {"cancel", cancel, METH_VARARGS, "Make a race void."},
     {"watch_faults", watch_faults, METH_NOARGS, "Post fault signals on the board. Call it once."},
     {NULL, NULL, 0, NULL},
 };

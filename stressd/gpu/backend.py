@@ -48,4 +48,7 @@ class Backend(Protocol):
     def versions(self) -> dict[str, str]: ...
 
     def indices(self) -> dict[str, int]:
-        """nvidia-smi's index for each GPU that it lists, by PCI address."""
+        """nvidia-smi's index for each GPU that it lists, by PCI address.
+
+        A GPU that has stopped answering is there too, with the error in place of its address.
+        """

@@ -12,10 +12,10 @@ from stressd.gpu.attributes import Attribute
 from stressd.gpu.backend import Backend, Kernel
 from stressd.gpu.batch import OUT, Argument, Batch, CaptureMode
 from stressd.gpu.board import Board
-from stressd.gpu.loop import Outcome, Race, Seat
+from stressd.gpu.loop import Race, Seat, first_error
 from stressd.gpu.python_loop import PythonRace
 from stressd.gpu.status import REMEDIES, STICKY, CallError, Status
-from stressd.gpu.steps import RECORD_BYTES, Call, Function
+from stressd.gpu.steps import Call, Function
 from stressd.results.identity import GpuIdentity
 
 
@@ -143,22 +143,3 @@ class Context:
             name=text,
             pci_address=f"{domain:04x}:{bus:02x}:{slot:02x}.0",
         )
-
-
-def first_error(race: Race, batches: Sequence[Batch]) -> CallError | None:
-    """The call that ended a finished race. A lost context outranks whatever came before it."""
-    if race.outcome is Outcome.CLEAN:
-        return None
-    first = None
-    for lane, batch in enumerate(batches):
-        for call in batch.calls:
-            index = (race.culprit - call.records_address) // RECORD_BYTES
-            if 0 <= index < len(call.records):
-                first = CallError(call.function.name, int(call.status[index]), call.allowed, lane)
-    if first and first.status in STICKY:
-        return first
-    for lane, batch in enumerate(batches):
-        for call in batch.calls:
-            for status in STICKY.intersection(call.status[call.status != 0].tolist()):
-                return CallError(call.function.name, status, call.allowed, lane)
-    return first

@@ -75,9 +75,13 @@ class CudaBackend:
         found = {}
         with _nvml():
             for index in range(pynvml.nvmlDeviceGetCount()):
-                with contextlib.suppress(pynvml.NVMLError):
+                try:
                     pci = pynvml.nvmlDeviceGetPciInfo(pynvml.nvmlDeviceGetHandleByIndex(index))
                     found[f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"] = index
+                except (pynvml.NVMLError_NoPermission, pynvml.NVMLError_NotSupported):
+                    continue  # fenced off, as a scheduler does
+                except pynvml.NVMLError as error:
+                    found[f"nvidia-smi index {index} ({error})"] = index
         return found
 
 

@@ -8,16 +8,19 @@ import numpy as np
 
 from stressd.gpu.batch import Batch
 from stressd.gpu.board import NAMES_MAX, Board
-from stressd.gpu.steps import address_of
+from stressd.gpu.status import STICKY, CallError, Status
+from stressd.gpu.steps import RECORD_BYTES, address_of
 from stressd.results.latency import BOUNDS_NS
 
 BARRIER_TIMEOUT_SECONDS = 10.0
+# A lane that gives up at a barrier ends its capture, which changes what its partner's call returns.
+_FROM_CLEAN_UP = frozenset({Status.SUCCESS, Status.ILLEGAL_STATE, *range(900, 909)})
 
 
 class Outcome(IntEnum):
     CLEAN = 0
     FAILED = 1  # a call returned a status that its step does not allow
-    VOID = 2  # a barrier timed out, or the round was cancelled
+    VOID = 2  # a barrier timed out
 
 
 class Seat:
@@ -48,12 +51,37 @@ class Race(Protocol):
     def issue(self, lane: int, seat: Seat) -> tuple[int, int]:
         """Run one batch on this thread. Returns the number of calls, and how many overlapped."""
 
-    def cancel(self) -> None:
-        """Make the race void, unless it has already failed."""
-
     @property
     def outcome(self) -> Outcome: ...
 
     @property
     def culprit(self) -> int:
         """The address of the record of the call that failed first."""
+
+    @property
+    def ended_ns(self) -> int:
+        """When the race failed or became void."""
+
+
+def first_error(race: Race, batches: Sequence[Batch]) -> CallError | None:
+    """The error of a finished race: a lost context, or else the call that ended it.
+
+    A call that stalls until a barrier times out, and then goes wrong, is still an error.
+    """
+    if race.outcome is Outcome.CLEAN:
+        return None
+    lost = culprit = late = None
+    for lane, batch in enumerate(batches):
+        for call in batch.calls:
+            for index in np.flatnonzero((call.end_ns != 0) & ~np.isin(call.status, call.allowed)):
+                error = CallError(call.function.name, int(call.status[index]), call.allowed, lane)
+                clean_up = call.always and call.start_ns[index] >= race.ended_ns
+                if call.records_address + index * RECORD_BYTES == race.culprit:
+                    culprit = error
+                elif error.status in STICKY:
+                    lost = error
+                elif not clean_up and error.status not in _FROM_CLEAN_UP:
+                    late = error
+    if culprit and culprit.status in STICKY:
+        return culprit
+    return lost or culprit or late

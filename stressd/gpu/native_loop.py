@@ -15,7 +15,7 @@ from stressd.results.latency import BOUNDS_NS
 watch_faults = _loop.watch_faults
 
 _HEADER_WORDS = 15
-_OUTCOME, _CULPRIT, _PARTIES, _RACE_WORDS = 8, 9, 10, 16
+_OUTCOME, _CULPRIT, _ENDED, _PARTIES, _RACE_WORDS = 8, 9, 10, 11, 16
 # Lanes that spin leave a barrier together; sleeping ones wake tens of microseconds apart.
 _SPIN_NS = 200_000
 _BOUNDS = np.array(BOUNDS_NS, np.uint64)
@@ -51,9 +51,6 @@ class NativeRace:
             len(_BOUNDS),
         )
 
-    def cancel(self) -> None:
-        _loop.cancel(self._address)
-
     @property
     def outcome(self) -> Outcome:
         return Outcome(int(self._shared[_OUTCOME]))
@@ -61,6 +58,10 @@ class NativeRace:
     @property
     def culprit(self) -> int:
         return int(self._shared[_CULPRIT])
+
+    @property
+    def ended_ns(self) -> int:
+        return int(self._shared[_ENDED])
 
 
 def _encode(steps: list[Block | Call]) -> list[int]:

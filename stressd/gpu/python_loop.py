@@ -42,20 +42,17 @@ class PythonRace:
         self._barrier = threading.Barrier(len(batches), timeout=timeout_seconds)
         self._lock = threading.Lock()
         self.outcome = Outcome.CLEAN
-        self.culprit = 0
+        self.culprit = self.ended_ns = 0
 
     def issue(self, lane: int, seat: Seat) -> tuple[int, int]:
         state = _Lane(seat)
         self._issue_block(state, self._batches[lane].steps, 0)
         return state.calls, state.overlapped
 
-    def cancel(self) -> None:
-        self._end(Outcome.VOID)
-
     def _end(self, outcome: Outcome, culprit: int = 0) -> None:
         with self._lock:
             if self.outcome is Outcome.CLEAN:
-                self.outcome, self.culprit = outcome, culprit
+                self.outcome, self.culprit, self.ended_ns = outcome, culprit, time.monotonic_ns()
         self._barrier.abort()
 
     def _issue_block(self, lane: _Lane, steps: list[Block | Call], index: int) -> None:
@@ -77,7 +74,7 @@ class PythonRace:
                 try:
                     self._barrier.wait()
                 except threading.BrokenBarrierError:
-                    self.cancel()
+                    self._end(Outcome.VOID)
 
     def _issue_call(self, lane: _Lane, call: Call, index: int) -> None:
         if guard := _evaluate(call.guard, index):

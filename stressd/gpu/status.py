@@ -47,6 +47,10 @@ class Status(IntEnum):
     SYSTEM_DRIVER_MISMATCH = 803
     COMPAT_NOT_SUPPORTED_ON_DEVICE = 804
     MPS_CONNECTION_FAILED = 805
+    MPS_RPC_FAILURE = 806
+    MPS_SERVER_NOT_READY = 807
+    MPS_MAX_CLIENTS_REACHED = 808
+    MPS_MAX_CONNECTIONS_REACHED = 809
     MPS_CLIENT_TERMINATED = 810
     STREAM_CAPTURE_UNSUPPORTED = 900
     STREAM_CAPTURE_INVALIDATED = 901
@@ -74,6 +78,9 @@ REMEDIES: dict[int, str] = {
     Status.SYSTEM_DRIVER_MISMATCH: "the driver's library and module differ; reboot",
     Status.COMPAT_NOT_SUPPORTED_ON_DEVICE: "remove the cuda-compat package from the library path",
     Status.MPS_CONNECTION_FAILED: "start the MPS daemon, or unset CUDA_MPS_PIPE_DIRECTORY",
+    **dict.fromkeys(range(806, 810), "check the MPS server's log, and how many clients it has"),
+    Status.OPERATING_SYSTEM: "check the limits on open files, locked memory and processes",
+    Status.NOT_PERMITTED: "check this user's access to /dev/nvidia*",
 }
 """Statuses that are never the card's fault, with what to do about each."""
 

@@ -1,25 +1,53 @@
 """Logs, through structlog, to standard error."""
 
 import contextlib
+import queue
 import sys
+import threading
+from collections.abc import Iterator
 
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
 from stressd.outputs.text import printable
 
+_QUEUED_MAX = 1000
+_FLUSH_SECONDS = 2
+
 
 class _StandardError:
+    """Writes on a thread of its own: a full pipe or a held terminal must not stop the run."""
+
+    def __init__(self) -> None:
+        self._queue = queue.Queue[str | threading.Event](_QUEUED_MAX)
+        threading.Thread(target=self._write, daemon=True).start()
+
     def msg(self, line: str) -> None:
-        # Looked up each time, since the live view replaces it. Losing it must not end the run.
-        with contextlib.suppress(OSError, AttributeError):
-            sys.stderr.write(line + "\n")
-            sys.stderr.flush()
+        with contextlib.suppress(queue.Full):  # the report still has every finding
+            self._queue.put_nowait(line)
 
     info = warning = error = msg
 
+    def flush(self) -> None:
+        reached = threading.Event()
+        with contextlib.suppress(queue.Full):
+            self._queue.put(reached, timeout=_FLUSH_SECONDS)
+            reached.wait(_FLUSH_SECONDS)
 
-def configure(log_format: str, *, simulated: bool, injected: bool) -> None:
+    def _write(self) -> None:
+        while True:
+            item = self._queue.get()
+            if isinstance(item, threading.Event):
+                item.set()
+                continue
+            with contextlib.suppress(OSError, AttributeError, ValueError):
+                sys.stderr.write(item + "\n")  # looked up each time: the live view replaces it
+                sys.stderr.flush()
+
+
+@contextlib.contextmanager
+def opened(log_format: str, *, simulated: bool, injected: bool) -> Iterator[None]:
+    writer = _StandardError()
     caveats = {name: True for name, on in (("simulated", simulated), ("injected", injected)) if on}
 
     def prepare(_logger: WrappedLogger, _level: str, event: EventDict) -> EventDict:
@@ -33,5 +61,9 @@ def configure(log_format: str, *, simulated: bool, injected: bool) -> None:
         stamp = structlog.processors.TimeStamper("%Y-%m-%d %H:%M:%S", utc=False)
     structlog.configure(
         processors=[structlog.processors.add_log_level, stamp, prepare, renderer],
-        logger_factory=lambda *_: _StandardError(),
+        logger_factory=lambda *_: writer,
     )
+    try:
+        yield
+    finally:
+        writer.flush()

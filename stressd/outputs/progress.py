@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 
 import structlog
 import trio
@@ -81,12 +82,18 @@ async def show(evidence: Evidence, settings: Settings) -> None:
 
 async def _show_live(evidence: Evidence, console: Console) -> None:
     meter = Meter(evidence, _LIVE_WINDOW, trio.current_time())
-    with Live(console=console, auto_refresh=False, transient=True) as live:
+    live = Live(console=console, auto_refresh=False, transient=True)
+    # Drawn on another thread, since a terminal that is held (Ctrl-S) blocks whoever writes to it.
+    draw = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
+    try:
+        await draw(live.start)
         while True:
-            live.update(
-                view(evidence, meter.read(trio.current_time()), console.height), refresh=True
-            )
+            frame = view(evidence, meter.read(trio.current_time()), console.height)
+            await draw(partial(live.update, frame, refresh=True))
             await trio.sleep(_REFRESH_SECONDS)
+    finally:
+        with trio.move_on_after(2 * _REFRESH_SECONDS, shield=True):
+            await draw(live.stop)
 
 
 def _times(evidence: Evidence) -> dict[str, str]:

@@ -9,6 +9,8 @@ class CaseTally(msgspec.Struct):
     checks: int = 0
     rounds: int = 0
     void_rounds: int = 0
+    barren_rounds: int = 0
+    """Rounds since the last increment that had a check."""
     calls: int = 0
     overlapped_calls: int = 0
     next_round: int = 0
@@ -21,6 +23,7 @@ class CaseTally(msgspec.Struct):
         self.checks += other.checks
         self.rounds += other.rounds
         self.void_rounds += other.void_rounds
+        self.barren_rounds = 0 if other.checks else self.barren_rounds + other.rounds
         self.calls += other.calls
         self.overlapped_calls += other.overlapped_calls
         self.next_round = max(self.next_round, other.next_round)

@@ -93,5 +93,5 @@ def _lapses(name: str, workload: WorkloadEvidence, gap_max_seconds: float) -> It
     if workload.longest_gap_seconds > gap_max_seconds:
         yield f"{name} went {format_duration(workload.longest_gap_seconds)} without a check"
     for case, tally in workload.tally.cases.items():
-        if tally.rounds >= _BARREN_ROUNDS and not tally.checks:
-            yield f"{name}/{case} completed no check in {tally.rounds} rounds"
+        if tally.barren_rounds >= _BARREN_ROUNDS and not tally.skipped:
+            yield f"{name}/{case} completed no check in its last {tally.barren_rounds} rounds"

@@ -157,6 +157,9 @@ class Child:
             return
         message = f"worker {process.pid} cannot be killed; the driver may need a reboot"
         self.handle(protocol.Problem(message))
+        # It still holds the GPU, and another worker would only get stuck behind it.
+        while process.poll() is None and not self.stop.requested.is_set():  # noqa: ASYNC110
+            await trio.sleep(_POLL_SECONDS)
 
     def _explain_exit(self, status: int) -> None:
         if status == protocol.EXIT_EXPLAINED or (status == 0 and self._done_at < math.inf):

@@ -1,6 +1,7 @@
 """Which GPUs there are, which of them to test, and whether any is missing."""
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 import trio
 
@@ -56,17 +57,24 @@ def select(gpus: Sequence[GpuIdentity], names: Sequence[str]) -> list[GpuIdentit
     return sorted(chosen, key=lambda gpu: (gpu.index, gpu.uuid))
 
 
-def missing(found: protocol.Found, settings: Settings, host: Host | None) -> Iterator[str]:
-    """GPUs that should be tested and cannot be. A simulated rig has no `host`."""
-    if settings.expect_gpus and len(found.gpus) < settings.expect_gpus:
-        yield f"{settings.expect_gpus} GPUs were expected, but CUDA shows {len(found.gpus)}"
-    if host is None or settings.gpus or "CUDA_VISIBLE_DEVICES" in host.environment:
+def missing(found: protocol.Found, settings: Settings, host: Host, *, real: bool) -> Iterator[str]:
+    """GPUs that should be tested and cannot be."""
+    shown = len(found.gpus)
+    if settings.expect_gpus and shown < settings.expect_gpus:
+        yield f"{settings.expect_gpus} GPUs were expected, but CUDA shows {shown}"
+    visible = host.environment.get("CUDA_VISIBLE_DEVICES")
+    if visible and not settings.gpus:
+        # CUDA ends the list, silently, at the first entry that it cannot find. -1 asks for that.
+        named = set(takewhile(lambda entry: entry != "-1", visible.replace(",", " ").split()))
+        if shown < len(named):
+            yield f"CUDA_VISIBLE_DEVICES names {len(named)} GPUs, but CUDA shows {shown}"
+    if not real or settings.gpus or visible is not None:
         return
     absent = set(found.listed)
     if not host.fenced():
         absent |= {a for a, driver in host.nvidia_gpus().items() if driver in (None, "nvidia")}
     for address in sorted(absent - {gpu.pci_address for gpu in found.gpus}):
         yield (
-            f"the GPU at {address} is on the bus, but CUDA does not show it; check `nvidia-smi` "
+            f"the GPU at {address} is there, but CUDA does not show it; check `nvidia-smi` "
             "and the kernel log, or name the GPUs to test with --gpus"
         )

@@ -88,8 +88,9 @@ class Keeper:
             case protocol.Problem(abandoned=True):
                 self._abandoned.add(message.workload)
                 self._progress_at.pop(message.workload or "", None)
-                # After a restart the cause may pass, so only the first worker's word is final.
-                self._hopeless |= message.workload is None and not self._gpu.restarts
+                # Once the GPU has worked the cause may pass, so only a first start-up is final.
+                first = not (self._loaded or self._gpu.restarts)
+                self._hopeless |= first and message.workload is None
 
     def _note_load(self, message: protocol.Loaded) -> None:
         evidence = self._recorder.evidence

@@ -1,5 +1,6 @@
 """One run from start to verdict, with its signals and outputs."""
 
+import contextlib
 import importlib.metadata
 import os
 import platform
@@ -41,10 +42,17 @@ def run(settings: Settings) -> Verdict:
     host = Host()
     simulated = settings.backend == "sim" or (settings.backend == "auto" and not host.has_nvidia())
     evidence = _new_evidence(settings, simulated)
-    logs.configure(settings.log_format, simulated=simulated, injected=evidence.injected)
-    if simulated and settings.backend == "auto":
-        log.warning("there is no NVIDIA driver or device here, so the GPU is simulated")
-    return trio.run(_supervise, settings, evidence, host, clock=AwakeClock())
+    reports = ReportFiles(evidence, settings, host.environment)
+    with logs.opened(settings.log_format, simulated=simulated, injected=evidence.injected):
+        if simulated and settings.backend == "auto":
+            log.warning("there is no NVIDIA driver or device here, so the GPU is simulated")
+        trio.run(
+            _supervise, Recorder(evidence, settings, Stop()), host, reports, clock=AwakeClock()
+        )
+    judgement = judge(evidence)
+    with contextlib.suppress(KeyboardInterrupt):
+        print_summary(evidence, judgement, reports.paths)
+    return judgement.verdict
 
 
 def _new_evidence(settings: Settings, simulated: bool) -> Evidence:
@@ -72,9 +80,8 @@ def _path_text(path: Path) -> str:
     return os.fsencode(path).decode(errors="backslashreplace")
 
 
-async def _supervise(settings: Settings, evidence: Evidence, host: Host) -> Verdict:
-    recorder = Recorder(evidence, settings, Stop())
-    reports = ReportFiles(evidence, settings, host.environment)
+async def _supervise(recorder: Recorder, host: Host, reports: ReportFiles) -> None:
+    evidence = recorder.evidence
     # nohup sets SIGHUP to be ignored, and it must stay so.
     hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hang_up) as signals:
@@ -90,11 +97,8 @@ async def _supervise(settings: Settings, evidence: Evidence, host: Host) -> Verd
             recorder.record(protocol.Problem(f"internal error: {_first(group)!r}", traceback=trace))
         evidence.ended_at = timestamp()
         await reports.finish()
-        if mistake:
-            raise mistake
-        judgement = judge(evidence)
-        print_summary(evidence, judgement, reports.paths)
-    return judgement.verdict
+    if mistake:
+        raise mistake
 
 
 def _first(error: Exception) -> Exception:

@@ -27,7 +27,7 @@ async def soak(recorder: Recorder, host: Host) -> None:
         return
     evidence.versions |= found.versions
     evidence.gpus = _enrol(discovery.select(found.gpus, settings.gpus), settings)
-    for problem in discovery.missing(found, settings, None if evidence.simulated else host):
+    for problem in discovery.missing(found, settings, host, real=not evidence.simulated):
         recorder.problem(problem)
 
     cores = max(1, host.usable_cores() // len(evidence.gpus))

@@ -56,13 +56,13 @@ class Job(Generic[T]):
         self._results: list[T] = []
         self._errors: list[Exception] = []
         self._finished = itertools.count(1)
-        self.done = threading.Event()
+        self._done = threading.Event()
         for thread in threads:
             thread.jobs.put(self._run)
 
     def results(self) -> list[T]:
         """Waits for every thread. The supervisor bounds that wait."""
-        self.done.wait()
+        self._done.wait()
         if self._errors:
             raise self._errors[0]
         return self._results
@@ -73,7 +73,7 @@ class Job(Generic[T]):
         except Exception as error:
             self._errors.append(error)
         if next(self._finished) == self._count:
-            self.done.set()
+            self._done.set()
 
 
 class Crew:

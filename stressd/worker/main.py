@@ -115,10 +115,10 @@ def _soak(context: Context, soak: protocol.Soak, reporter: Reporter, stop: threa
     context.crowded = sum(runner.lane_count for runner in runners) > soak.cores
     reporter.send(protocol.Loaded(context.race.name, context.backend.versions()))
     faults.start()
-    soaking = [threads[runner].submit(runner.soak, stop) for runner in runners]
-    while futures.wait(soaking, _REPORT_INTERVAL_SECONDS).not_done:
+    soaking = {threads[runner].submit(runner.soak, stop) for runner in runners}
+    while soaking:
+        done, soaking = futures.wait(soaking, _REPORT_INTERVAL_SECONDS)
         reporter.flush()
-    reporter.flush()
-    for future in soaking:
-        future.result()
+        for future in done:
+            future.result()
     context.close()

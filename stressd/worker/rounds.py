@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from stressd.api import Case, Kernel, Lane, Workload, bulk
 from stressd.gpu.arena import Arena
-from stressd.gpu.context import Context, first_error
-from stressd.gpu.loop import Outcome, Race
+from stressd.gpu.context import Context
+from stressd.gpu.loop import Outcome, Race, first_error
 from stressd.gpu.status import CallError
 from stressd.gpu.steps import Array, bytes_at
 from stressd.results.tally import CaseTally
@@ -96,21 +96,15 @@ class LiveRound:
         crew = self._stage.crew
         self._job = crew.start(self._race, len(self.batches), self.case.name, self.number)
 
-    def cancel(self) -> None:
-        self._race.cancel()
-
-    def wait(self, timeout_seconds: float) -> bool:
-        """Whether every lane has come back."""
-        if not self._job.done.wait(timeout_seconds):
-            return False
+    def wait(self) -> None:
+        """The supervisor bounds this wait: it kills a worker whose lane does not come back."""
         issued = self._job.results()
         self.duration_ns = max(lane.end_ns for lane in issued) - self._start_ns
         self.tally.rounds = 1
-        self.tally.void_rounds = int(self._race.outcome is Outcome.VOID)
         self.tally.calls = sum(lane.calls for lane in issued)
         self.tally.overlapped_calls = sum(lane.overlapped_calls for lane in issued)
         self.error = first_error(self._race, self.batches)
-        return True
+        self.tally.void_rounds = int(not self.clean and not self.error)
 
     def check(self) -> None:
         """Run the case's checks, if the round ran to its end. Its lanes hold what they find."""

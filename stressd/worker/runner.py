@@ -6,13 +6,12 @@ after, so the lanes hardly pause. That is why there are two sets of memory.
 
 import itertools
 import threading
-import time
 
 from stressd import protocol
 from stressd.api import Case, Kernel, Skip, Workload
 from stressd.gpu.arena import Arena
 from stressd.gpu.context import Context
-from stressd.gpu.status import STICKY, CallError
+from stressd.gpu.status import STICKY, CallError, Status
 from stressd.results.tally import CaseTally
 from stressd.worker.crew import Crew
 from stressd.worker.faults import FaultQueue
@@ -20,8 +19,6 @@ from stressd.worker.reporter import Reporter
 from stressd.worker.rotation import Rotation
 from stressd.worker.rounds import LiveRound, Stage
 
-_POLL_SECONDS = 0.5
-_CANCEL_AFTER_SECONDS = 5.0
 _ERROR_PAUSE_SECONDS = 0.1
 
 
@@ -45,6 +42,7 @@ class Runner:
         self._arenas = [(Arena(context, pinned=True), Arena(context, pinned=False)) for _ in "ab"]
         self._turns = itertools.cycle(self._arenas)
         self._peak_bytes = [0, 0]
+        self._proven: set[str] = set()
         self._stop = threading.Event()
 
     @property
@@ -99,8 +97,7 @@ class Runner:
             round = LiveRound(self._stage, case, number, *self._fresh_arenas())
             round.build()
         except Skip as reason:
-            self._rotation.cases.remove(case)
-            self._reporter.count(self._name, case.name, CaseTally(skipped=str(reason) or "skipped"))
+            self._skip(case, str(reason) or "no reason was given")
         except Exception as error:
             self._reporter.blame(error, workload=self._name, case=case.name, round=number)
             self._rotation.rest(case, _ERROR_PAUSE_SECONDS)
@@ -138,20 +135,27 @@ class Runner:
         return round
 
     def _finish(self, round: LiveRound) -> LiveRound:
-        # The supervisor bounds this wait: it kills a worker whose lane does not come back.
-        cancel_at = None
-        while not round.wait(_POLL_SECONDS):
-            if self._stop.is_set():
-                cancel_at = cancel_at or time.monotonic() + _CANCEL_AFTER_SECONDS
-                if time.monotonic() > cancel_at:
-                    round.cancel()
+        round.wait()
         self._faults.settle(round)
         self._rotation.rest(round.case, round.duration_ns / 1e9)
-        if round.error:
+        if round.clean:
+            self._proven.add(round.case.name)
+        elif round.error and self._unsupported(round, round.error):
+            self._skip(round.case, str(round.error))
+        elif round.error:
             self._reporter.blame(round.error, **round.place)
         if not round.clean:
             self._drain_streams(round)
         return round
+
+    def _unsupported(self, round: LiveRound, error: CallError) -> bool:
+        """A driver cannot claim not to support what it has already done."""
+        return error.status == Status.NOT_SUPPORTED and round.case.name not in self._proven
+
+    def _skip(self, case: Case, reason: str) -> None:
+        if case in self._rotation.cases:
+            self._rotation.cases.remove(case)
+        self._reporter.count(self._name, case.name, CaseTally(skipped=reason))
 
     def _drain_streams(self, round: LiveRound) -> None:
         """Work that a broken round left queued must not land in a later round's memory."""

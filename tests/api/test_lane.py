@@ -45,3 +45,9 @@ def test_an_empty_comparison_cannot_pass():
 def test_cases_need_plain_distinct_names(names):
     with pytest.raises(ValueError, match="name"):
         Workload(name="w", help="", cases=[Case(name, "", print) for name in names])
+
+
+@pytest.mark.parametrize("expected", [256, 0.5, -256])
+def test_an_expected_value_is_never_cut_down_to_fit(expected):
+    with pytest.raises(ValueError, match="do not fit"):
+        compare(np.zeros(1, np.uint8), expected)

@@ -11,8 +11,7 @@ import pytest
 
 from stressd.gpu.batch import OUT, Batch, each, rows
 from stressd.gpu.board import Board
-from stressd.gpu.context import first_error
-from stressd.gpu.loop import Outcome, Seat
+from stressd.gpu.loop import Outcome, Seat, first_error
 from stressd.gpu.native_loop import NativeRace
 from stressd.gpu.python_loop import PythonRace
 from stressd.gpu.steps import Function
@@ -176,7 +175,7 @@ def test_an_error_releases_the_other_lanes_barrier(bench):
     assert (bench.log, bench.error.lane) == ([2], 1)
 
 
-def test_a_barrier_that_times_out_voids_the_round_and_later_errors_with_it(bench):
+def test_a_barrier_that_times_out_voids_the_round_and_errors_in_its_clean_up(bench):
     alone = bench.batch()
     alone.barrier()
     alone.call("status", 1, always=True)
@@ -184,20 +183,34 @@ def test_a_barrier_that_times_out_voids_the_round_and_later_errors_with_it(bench
     assert bench.error is None
 
 
-def test_a_call_is_on_the_board_while_it_runs_and_the_round_can_be_cancelled(bench):
+@pytest.mark.parametrize("always", [False, True])
+@pytest.mark.parametrize(("status", "counts"), [(999, True), (901, False)])
+def test_a_call_that_outlasts_a_barrier_can_still_fail(bench, always, status, counts):
+    entered, gave_up = threading.Event(), threading.Event()
+    bench.define("slow", 0, lambda: entered.set() or (gave_up.wait(60) and status))
+    bench.define("await_slow", 0, lambda: entered.wait(60) * 0)
+    bench.define("give_up", 0, lambda: gave_up.set() or 0)
+    slow, waiting = bench.batch(), bench.batch()
+    slow.call("slow", always=always)
+    waiting.call("await_slow")
+    waiting.barrier()
+    waiting.call("give_up", always=True)
+    assert bench.run(slow, waiting, timeout_seconds=0.05) is Outcome.VOID
+    assert (bench.error is not None) == counts
+
+
+def test_a_call_is_on_the_board_while_it_runs(bench):
     entered, release = threading.Event(), threading.Event()
     bench.define("stuck", 0, lambda: entered.set() or int(not release.wait(60)))
     batch = bench.batch()
     batch.call("stuck")
-    batch.call("note", 1)
 
     def look(race):
         entered.wait(60)
         bench.log.extend(call.call for call in bench.board.in_flight())
-        race.cancel()
         release.set()
 
-    assert bench.run(batch, meanwhile=look) is Outcome.VOID
+    assert bench.run(batch, meanwhile=look) is Outcome.CLEAN
     assert bench.log == ["stuck"]
     assert bench.board.in_flight() == []
 

@@ -21,7 +21,9 @@ DOUBTS = {
     "out of memory": lambda e: e.gpus[1].findings.add_problem("out of memory"),
     "completed no check": lambda e: setattr(memset(e).tally.cases["dense"], "checks", 0),
     "went 31s without": lambda e: setattr(memset(e), "longest_gap_seconds", 31),
-    "in 9 rounds": lambda e: memset(e).tally.case("odd").add(CaseTally(rounds=9, void_rounds=9)),
+    "last 9 rounds": lambda e: (
+        memset(e).tally.case("dense").add(CaseTally(rounds=9, void_rounds=9))
+    ),
     "restarted": lambda e: setattr(e.gpus[1], "restarts", 1),
     "stop cleanly": lambda e: setattr(e.gpus[1], "stopped_cleanly", False),
     "never fired": lambda e: e.gpus[1].injections.append(Injection(Fault("hang"))),

@@ -120,6 +120,7 @@ def test_fail_fast_stops_at_the_first_failure(stressd):
         ("1 / 0", "ZeroDivisionError"),
         ("time.sleep(600)", "no check for 5s in buggy"),
         ("ctypes.string_at(1)", "outside the driver"),
+        ("type(round).seal = None", "not callable"),
         ("os._exit(0)", "exited with status 0"),
         ("os.write(__import__('__main__')._pipe, b'junk\\n')", "unreadable"),
     ],
@@ -161,3 +162,26 @@ def test_with_no_workload_that_can_run_it_ends_at_once(stressd, plugin):
     run = stressd("--duration=1h", "--workloads=buggy").expect(3)
     assert "the simulator has no cuNothing" in run.out
     assert run.report["gpus"][0]["worker_restarts"] == 0
+
+
+def test_a_slow_last_round_is_still_checked(stressd, plugin):
+    plugin(
+        "slow",
+        """
+        import time
+        from stressd.api import OUT, Case, Workload
+        from stressd.gpu.inject import replace_call
+
+        def play(round):
+            (lane,) = round.lanes(1)
+            call = lane.call("cudaGetDeviceFlags", OUT)
+            if round.number == 1:
+                replace_call(lane, call, lambda: time.sleep(4) or 0)
+            yield
+            lane.expect("flags", call.output & 8, 8)
+
+        workload = Workload(name="slow", help="", cases=[Case("only", "", play)])
+        """,
+    )
+    run = stressd("--duration=1s", "--workloads=slow", "--set=stop_timeout_seconds=1").expect(1)
+    assert [failure["kind"] for failure in run.report["failures"]] == ["mismatch"]

@@ -62,6 +62,8 @@ def test_any_trace_of_nvidia_rules_out_simulating(tmp_path, monkeypatch):
         ("vfio-pci", False, {}, {}, 0),
         ("nvidia", True, {"gpus": ("0",)}, {}, 0),
         ("nvidia", True, {}, {"CUDA_VISIBLE_DEVICES": "0"}, 0),
+        ("nvidia", False, {}, {"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_JOB_ID": "1"}, 1),
+        ("nvidia", False, {}, {"CUDA_VISIBLE_DEVICES": "0,-1,1"}, 0),
         ("nvidia", False, {}, {"SLURM_JOB_ID": "1"}, 0),
         ("nvidia", True, {}, {"container": "podman"}, 1),
         ("nvidia", False, {"expect_gpus": 2}, {"container": "podman"}, 1),
@@ -74,7 +76,10 @@ def test_a_gpu_that_nobody_left_out_is_missing(
     add_device(tmp_path, "0000:02:00.0", driver)
     add_device(tmp_path, "0000:03:00.0", None, kind="0x068000")  # an NVSwitch
     found = protocol.Found([identity(0)], ["0000:01:00.0", *["0000:02:00.0"] * listed], {})
-    assert len(list(missing(found, Settings(**settings), Host(tmp_path, environment)))) == count
+    assert (
+        len(list(missing(found, Settings(**settings), Host(tmp_path, environment), real=True)))
+        == count
+    )
 
 
 def test_selection_by_index_uuid_or_prefix():

@@ -1,5 +1,6 @@
 """The real command, from start to verdict."""
 
+import fcntl
 import json
 import os
 import signal
@@ -144,6 +145,17 @@ def test_closed_outputs_do_not_change_the_verdict(stressd):
     run = stressd("--duration=0.5s", "--workloads=memset", stdout=write, stderr=write)
     os.close(write)
     assert run.expect(0).report["verdict"] == "pass"
+
+
+def test_a_log_that_nobody_reads_does_not_stop_the_run(stressd):
+    read, write = os.pipe()
+    os.write(write, bytes(fcntl.fcntl(write, fcntl.F_GETPIPE_SZ)))
+    run = stressd("--duration=0.5s", "--workloads=memset", stderr=write)
+    try:
+        assert "Verdict: PASS" in run.expect(0).out
+    finally:
+        os.close(read)
+        os.close(write)
 
 
 def test_a_report_that_cannot_be_finished_is_no_pass(stressd, tmp_path):

@@ -36,6 +36,16 @@ def test_whose_fault_a_status_is(status, kinds, problem):
     assert (round.tally.checks, len(rig.fatal)) == (0, status == 719)
 
 
+@pytest.mark.parametrize("worked_before", [False, True])
+def test_not_supported_is_a_skip_only_if_the_case_has_never_worked(worked_before):
+    rig = rig_of(one_check)
+    if worked_before:
+        rig.play()
+    rig.play(1, lambda r: replace_call(r.batches[0], r.batches[0].calls[0], lambda: 801))
+    assert len(rig.failures) == worked_before
+    assert (rig.tally.cases["c"].skipped is None) == worked_before
+
+
 def no_lanes(round):
     yield
 

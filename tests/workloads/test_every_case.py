@@ -59,16 +59,16 @@ def test_a_round_that_breaks_anywhere_leaves_nothing_behind(workload, case):
     def break_at(share):
         def tamper(round):
             steps = [(b, call) for b in round.batches for call in b.calls if not call.always]
-            replace_call(*steps[int(share * len(steps))], lambda: round.cancel() or 999)
+            replace_call(*steps[int(share * len(steps))], lambda: 999)
 
         return tamper
 
     before = resources()
     for share in np.linspace(0, 0.999, 23):
-        assert rig.play(0, break_at(share)).tally.void_rounds == 1
+        assert rig.play(0, break_at(share)).error.status == 999
         assert resources() == before
     rig.play()
-    assert rig.findings == []
+    assert len(rig.findings) == 23
 
 
 @every_case

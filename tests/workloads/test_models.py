@@ -55,7 +55,7 @@ def test_lifetimes_cover_every_memset_once(seed, count, every, shared):
     runs = [range(*pair) for pair in memset.lifetimes(round, count, shared)]
     assert all(runs)
     assert [n for run in runs for n in run] == list(range(count))
-    every *= 1 if shared else 4
+    every = max(every * (1 if shared else 4), count // memset.REMAKES_MAX)
     assert 0.9 * count / every - 2 < len(runs) - 1 < count / every + 1
 
 

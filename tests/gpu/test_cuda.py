@@ -1,0 +1,21 @@
+from types import SimpleNamespace
+
+import pynvml
+
+from stressd.gpu.cuda import CudaBackend
+
+
+def test_a_lost_gpu_is_listed_and_a_forbidden_one_is_not(monkeypatch):
+    errors = {1: pynvml.NVML_ERROR_NO_PERMISSION, 2: pynvml.NVML_ERROR_GPU_IS_LOST}
+
+    def handle(index):
+        if index in errors:
+            raise pynvml.NVMLError(errors[index])
+        return SimpleNamespace(domain=0, bus=0x3B, device=0)
+
+    fakes = {"Init": int, "Shutdown": int, "DeviceGetCount": lambda: 3}
+    fakes |= {"DeviceGetHandleByIndex": handle, "DeviceGetPciInfo": lambda pci: pci}
+    for name, fake in fakes.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", fake)
+    indices = object.__new__(CudaBackend).indices()
+    assert indices == {"0000:3b:00.0": 0, "nvidia-smi index 2 (GPU is lost)": 2}
