@@ -127,7 +127,7 @@ GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {
 @click.command()
 @click.argument("groups", nargs=-1, type=click.Choice(list(GROUPS)))
 @click.option("--gpu", default="0", help="The card, by nvidia-smi index.")
-@click.option("--seconds", default=3.0, type=click.FloatRange(2, 300), help="For each figure.")
+@click.option("--seconds", default=2.0, type=click.FloatRange(2, 300), help="For each figure.")
 def main(groups: tuple[str, ...], gpu: str, seconds: float) -> None:
     """Time stressd beside C++ baselines, in all groups or those named."""
     met = True

@@ -6,12 +6,14 @@ import sys
 import traceback
 from typing import NoReturn
 
+from stressd import signals
 from stressd.errors import UsageError
 
 _BAD_USAGE, _INCOMPLETE = 2, 3
 
 
 def main() -> NoReturn:
+    signals.hold()
     # numpy would start a thread for each core, here and in every worker, and none would be used.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     status, message = _INCOMPLETE, ""

@@ -37,7 +37,7 @@ def _setting(key: str, metavar: str | None, **kind: Any) -> Callable[[Any], Any]
 
 @click.command(epilog=_EPILOG, context_settings=_CONTEXT)
 @_setting("duration", "1h")
-@click.option("--config", type=Path, metavar="FILE", help="A TOML file of settings.")
+@click.option("--config", "files", type=Path, metavar="FILE", multiple=True, help="TOML settings.")
 @_setting("profile", "NAME")
 @_setting("workloads", "a,b", multiple=True)
 @_setting("gpus", "0,GPU-uuid", multiple=True)
@@ -52,7 +52,7 @@ def _setting(key: str, metavar: str | None, **kind: Any) -> Callable[[Any], Any]
 @_setting("state_dir", "DIR")
 @_setting("log_format", "FORMAT")
 @click.version_option(__version__, message="stressd %(version)s")
-def run(config: Path | None, assignments: tuple[str, ...], **flags: Any) -> int:
+def run(files: tuple[Path, ...], assignments: tuple[str, ...], **flags: Any) -> int:
     """Soak NVIDIA GPUs with concurrent, self-checking workloads, and give a verdict.
 
     Settings come from the defaults, then the profile, then --config, then flags.
@@ -61,7 +61,7 @@ def run(config: Path | None, assignments: tuple[str, ...], **flags: Any) -> int:
     for key in ("workloads", "gpus"):
         flags[key] = ",".join(flags[key]) if flags[key] else None
     given = {key: value for key, value in flags.items() if value not in (None, (), False)}
-    return run_soak(load_settings(Catalog(), config, assignments, given)).exit_status
+    return run_soak(load_settings(Catalog(), files, assignments, given)).exit_status
 
 
 @click.command("list", context_settings=_CONTEXT)

@@ -56,8 +56,16 @@ def _faults(value: object) -> tuple[Fault, ...]:
     return tuple(parse_fault(str(item)) for item in items)
 
 
+def _gpus(value: object) -> tuple[str, ...]:
+    names: list[str] = []
+    for name in parse_names(value):
+        span = re.fullmatch(r"([0-9]{1,3})-([0-9]{1,3})", name)
+        names += (span and list(map(str, range(int(span[1]), int(span[2]) + 1)))) or [name]
+    return () if names == ["all"] else parse_names(names)
+
+
 def _path(value: object) -> Path:
-    if not isinstance(value, str) or not value or "\0" in value:
+    if not isinstance(value, str) or value in ("", "-") or "\0" in value:
         raise ValueError("expected a path")
     try:
         return Path(value).expanduser().absolute()
@@ -100,7 +108,7 @@ class Settings:
         (), "The workloads to run. By default, the profile's.", parse=parse_names
     )
     gpus: tuple[str, ...] = option(
-        (), "The GPUs to test, by nvidia-smi index or UUID. By default, all.", parse=parse_names
+        (), "The GPUs to test, by nvidia-smi index, range or UUID. By default, all.", parse=_gpus
     )
     backend: str = option(
         "cuda",

@@ -1,8 +1,9 @@
 """Gathers the settings: defaults, then the profile, then a TOML file, then flags."""
 
 import importlib.resources
+import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,17 +44,17 @@ def profiles() -> dict[str, str]:
 
 def load_settings(
     catalog: Catalog,
-    config: Path | None = None,
+    files: Sequence[Path] = (),
     assignments: Iterable[str] = (),
     flags: Mapping[str, object] | None = None,
 ) -> Settings:
     """`assignments` are the `--set` arguments, and `flags` the named flags by key."""
     values: dict[str, Any] = {}
-    if config:
+    for file in files:
         try:
-            values = _convert(_read(config), catalog)
+            values |= _convert(_read(file), catalog)
         except UsageError as error:
-            raise UsageError(f"{config}: {error}") from None
+            raise UsageError(f"{file}: {error}") from None
     values |= _convert(dict(map(_split, assignments)), catalog)
     values |= _convert(flags or {}, catalog)
     profile, known = values.get("profile", Settings.profile), profiles()
@@ -61,10 +62,14 @@ def load_settings(
         raise unknown("profile", profile, known)
     values = _convert(tomllib.loads(known[profile]), catalog) | values
 
+    if values["workloads"] == ("all",):
+        values["workloads"] = tuple(catalog.targets)
     selections = {name: _select(name, values, catalog) for name in values["workloads"]}
     core = {_FIELDS[key]: value for key, value in values.items() if key in _FIELDS}
     settings = Settings(**core, selections=selections)
-    _check_faults(settings)
+    _check_faults(settings, catalog)
+    if settings.report and os.path.realpath(settings.report) in map(os.path.realpath, files):
+        raise UsageError(f"the report would overwrite the settings in {settings.report}")
     return settings
 
 
@@ -80,7 +85,7 @@ def _read(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise UsageError("is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"is not valid TOML: {error}") from None
+        raise UsageError(f'is not valid TOML: {error}; text needs quotes, as in "1h"') from None
 
 
 def _split(assignment: str) -> tuple[str, object]:
@@ -114,6 +119,8 @@ def _find(key: str, catalog: Catalog) -> Option:
         options |= workload_options(table, catalog)
     if key in options:
         return options[key]
+    if (bare := key.partition(".")[2]) in _FIELDS:
+        raise UsageError(f"unknown setting {key!r}; {bare!r} belongs above the first [table]")
     for name in catalog.targets:
         try:
             options |= workload_options(name, catalog)
@@ -133,10 +140,11 @@ def _select(name: str, values: Mapping[str, Any], catalog: Catalog) -> Selection
     return Selection(workload, catalog.targets[name], cases, given)
 
 
-def _check_faults(settings: Settings) -> None:
+def _check_faults(settings: Settings, catalog: Catalog) -> None:
     for fault in settings.inject:
         if fault.workload and fault.workload not in settings.selections:
-            raise unknown("selected workload", fault.workload, settings.selections)
+            catalog.load(fault.workload)
+            raise UsageError(f"a fault names {fault.workload}, which this run does not select")
         names = [fault.workload] if fault.workload else settings.selections
         cases = [case for name in names for case in settings.selections[name].cases]
         if fault.case and fault.case not in cases:

@@ -31,7 +31,7 @@ def test_the_annotated_settings_have_every_key_at_its_default(tmp_path):
         options |= workload_options(name, CATALOG)
     text = re.sub(r"(?m)^#(?=\w)", "", path.read_text())
     (tmp_path / "all.toml").write_text(text)
-    load_settings(CATALOG, tmp_path / "all.toml")
+    load_settings(CATALOG, [tmp_path / "all.toml"])
     values = {}
     for key, value in tomllib.loads(text).items():
         values |= (
@@ -45,7 +45,7 @@ def test_the_annotated_settings_have_every_key_at_its_default(tmp_path):
             assert values[key] == option.default, key
 
     machine = api.Machine(cores=64, simulated=True)
-    for name, selection in load_settings(CATALOG, path).selections.items():
+    for name, selection in load_settings(CATALOG, [path]).selections.items():
         default = load_settings(CATALOG).selections[name]
         assert selection.options_on(machine) == default.options_on(machine)
 

@@ -22,7 +22,7 @@ def test_flags_beat_the_file_which_beats_the_defaults(file):
     path = file(
         'seed = 1\nduration = "1h"\ngpus = [0, "GPU-a"]\n[memset]\nthreads = 3\nelements = 8'
     )
-    settings = load_settings(CATALOG, path, ["memset.threads=5", "sim.gpus = 4"], {"seed": "2"})
+    settings = load_settings(CATALOG, [path], ["memset.threads=5", "sim.gpus = 4"], {"seed": "2"})
     assert (settings.seed, settings.duration, settings.gpus) == (2, 3600, ("0", "GPU-a"))
     assert (settings.sim_gpus, settings.backend) == (4, "cuda")
     assert settings.selections["memset"].options == {"threads": 5, "elements": 8}
@@ -31,7 +31,7 @@ def test_flags_beat_the_file_which_beats_the_defaults(file):
 
 @pytest.mark.parametrize("text", ["dense, odd", '["dense", "odd"]', "'dense,odd,dense'"])
 def test_lists_on_the_command_line(text):
-    settings = load_settings(CATALOG, None, [f"memset.cases={text}"])
+    settings = load_settings(CATALOG, [], [f"memset.cases={text}"])
     assert settings.selections["memset"].cases == ("dense", "odd")
 
 
@@ -39,6 +39,20 @@ def test_lists_on_the_command_line(text):
 def test_memset_threads_follow_the_cores(cores, threads):
     selection = load_settings(CATALOG).selections["memset"]
     assert selection.options_on(Machine(cores, simulated=False))["threads"] == threads
+
+
+def test_files_are_layered_and_never_overwritten(file, tmp_path):
+    first, second = file("expect_gpus = 8\nseed = 1"), tmp_path / "second.toml"
+    second.write_text("seed = 2")
+    settings = load_settings(CATALOG, [first, second])
+    assert (settings.expect_gpus, settings.seed) == (8, 2)
+    with pytest.raises(UsageError, match="would overwrite"):
+        load_settings(CATALOG, [first], [f"report={first}"])
+
+
+@pytest.mark.parametrize(("text", "gpus"), [("all", ()), ("1-3,7", ("1", "2", "3", "7"))])
+def test_gpu_ranges(text, gpus):
+    assert load_settings(CATALOG, flags={"gpus": text}).gpus == gpus
 
 
 def test_faults():
@@ -72,6 +86,8 @@ MISTAKES = {
     "listen=19400": "expected HOST:PORT",
     "listen=host:99999": "expected HOST:PORT",
     "report=": "expected a path",
+    "report=-": "expected a path",
+    "memset.duration=1h": "'duration' belongs above the first [table]",
     "nothing": "--set takes key=value",
 }
 
@@ -79,7 +95,7 @@ MISTAKES = {
 @pytest.mark.parametrize("assignment", MISTAKES)
 def test_a_mistake_is_named(assignment):
     with pytest.raises(UsageError) as caught:
-        load_settings(CATALOG, None, ["duration=1h", assignment])
+        load_settings(CATALOG, [], ["duration=1h", assignment])
     assert MISTAKES[assignment] in str(caught.value)
 
 
@@ -97,11 +113,11 @@ def test_a_mistake_is_named(assignment):
 )
 def test_a_bad_file_is_named_with_the_cause(file, content, message):
     with pytest.raises(UsageError, match=rf"s\.toml: .*{message}"):
-        load_settings(CATALOG, file(content))
+        load_settings(CATALOG, [file(content)])
 
 
 def test_a_broken_plug_in_spoils_only_its_own_runs():
     catalog = Catalog(CATALOG.targets | {"broken": "no_such_module:workload"})
     assert "memset" in load_settings(catalog).selections
     with pytest.raises(UsageError, match="'broken' cannot be imported"):
-        load_settings(catalog, None, ["workloads=broken"])
+        load_settings(catalog, [], ["workloads=broken"])

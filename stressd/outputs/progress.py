@@ -76,7 +76,7 @@ async def show(evidence: Evidence, settings: Settings) -> None:
                 gpu=gpu.identity.index,
                 **_times(evidence),
                 failures=gpu.findings.failures.counts.total(),
-                checks_per_second={row.workload: round(row.checks_per_second) for row in rows},
+                **{f"{row.workload}_per_second": round(row.checks_per_second) for row in rows},
             )
 
 
@@ -87,6 +87,7 @@ async def _show_live(evidence: Evidence, console: Console) -> None:
     draw = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
     try:
         await draw(live.start)
+        await draw(console.show_cursor)  # or Ctrl-Z would leave the shell without one
         while True:
             frame = view(evidence, meter.read(trio.current_time()), console.height)
             await draw(partial(live.update, frame, refresh=True))
@@ -115,7 +116,7 @@ def view(evidence: Evidence, gpus: list[list[Row]], height: int) -> Group:
     if len(rows) > height - 4:
         rows = [_merge(own, gpu) for own, gpu in zip(gpus, evidence.gpus, strict=True)]
     numbers = (Column(name, justify="right") for name in ("checks/s", "p50", "p99", "failures"))
-    table = Table("GPU", "workload", *numbers, box=None, pad_edge=False)
+    table = Table("GPU", "workload", *numbers, box=None, pad_edge=False, collapse_padding=True)
     for row in rows:
         table.add_row(
             str(row.gpu),

@@ -19,6 +19,7 @@ from stressd.results.verdict import RunJudgement, Verdict
 
 _SHOWN_MAX = 10
 _CALLS_SHOWN_MAX = 4
+_GAP_NOTED_SECONDS = 5
 _STYLES = {Verdict.PASS: "bold green", Verdict.FAIL: "bold red", Verdict.INCOMPLETE: "bold yellow"}
 
 
@@ -69,7 +70,7 @@ def _table(gpu: GpuEvidence, seconds: float) -> Table:
             name,
             f"{sum(case.checks > 0 for case in tally.cases.values())}/{len(tally.cases)}",
             f"{checks:,}",
-            short_count(checks / seconds) if seconds else "-",
+            short_count(checks / seconds) if seconds >= 1 else "-",
             short_latency(latency.quantile_seconds(0.5)),
             short_latency(latency.quantile_seconds(0.99)),
             f"{tally.total('overlapped_calls') / max(tally.total('calls'), 1):.0%}",
@@ -93,6 +94,8 @@ def _notes(gpu: GpuEvidence) -> Iterator[str]:
         ]
         if 0 < len(unreached) < len(cases):
             yield f"{name} has no checks in: {', '.join(unreached)}"
+        if workload.longest_gap_seconds > _GAP_NOTED_SECONDS:
+            yield f"{name} went {format_duration(workload.longest_gap_seconds)} without a check"
         if void := workload.tally.total("void_rounds"):
             yield f"{name}: void rounds: {void}"
         if deviations := gpu.findings.deviations.of(name):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from stressd.durations import parse_duration
-from stressd.errors import unknown
+from stressd.errors import UsageError, unknown
 
 FaultKind = Literal["corrupt", "error", "fatal", "hang", "crash"]
 _KEYS = ("gpu", "workload", "case", "after", "count")
@@ -24,7 +24,14 @@ class Fault(msgspec.Struct, frozen=True):
 
 
 def parse_fault(text: str) -> Fault:
-    """Read `KIND[:key=value,...]`. Raises ValueError or UsageError."""
+    """Read `KIND[:key=value,...]`."""
+    try:
+        return _parse(text)
+    except ValueError as error:
+        raise UsageError(f"cannot inject {text[:80]!r}: {error}") from None
+
+
+def _parse(text: str) -> Fault:
     kind, _, rest = (part.strip() for part in text.partition(":"))
     if kind not in typing.get_args(FaultKind):
         raise unknown("kind of fault", kind, typing.get_args(FaultKind))

@@ -25,6 +25,7 @@ from stressd.supervisor.host import is_stopped
 from stressd.supervisor.stop import Stop
 
 _POLL_SECONDS = 0.25
+_FROZEN_SECONDS = 2
 _REAP_SECONDS = 10
 _DRAIN_SECONDS = 2
 _STDERR_BYTES_KEPT = 4000
@@ -118,6 +119,7 @@ class Child:
 
     async def _watch(self, process: trio.Process) -> bool:
         """Returns True when the process has exited, and False when it must be killed."""
+        moving_at = trio.current_time()
         while not self._garbled:
             with trio.move_on_after(_POLL_SECONDS):
                 await process.wait()
@@ -127,7 +129,11 @@ class Child:
                 if now > self._done_at + self.settings.stop_timeout_seconds:
                     return False
                 continue
-            slot, age_seconds = self._oldest_call(frozen=is_stopped(process.pid))
+            frozen = is_stopped(process.pid)
+            moving_at = moving_at if frozen else now
+            if now - moving_at > _FROZEN_SECONDS:
+                self.handle(protocol.Problem("the worker was stopped while the run went on"))
+            slot, age_seconds = self._oldest_call(frozen=frozen)
             if age_seconds > self.settings.hang_timeout_seconds:
                 call = self._board.describe(*slot)
                 limit = format_duration(self.settings.hang_timeout_seconds)

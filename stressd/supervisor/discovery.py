@@ -44,7 +44,7 @@ def pick(name: str, gpus: Sequence[GpuIdentity], what: str = "GPU") -> list[GpuI
             nearest = min((gpu.index for gpu in gpus), key=lambda index: abs(index - wanted))
             raise unknown(what, name, [str(nearest)])
         return matches
-    matches = [gpu for gpu in gpus if len(name) > 4 and gpu.uuid.lower().startswith(name.lower())]
+    matches = [gpu for gpu in gpus if len(name) > 3 and gpu.uuid.lower().startswith(name.lower())]
     if len(matches) > 1:
         raise UsageError(f"{name!r} is the start of more than one GPU's UUID")
     if not matches:

@@ -23,6 +23,7 @@ from stressd.outputs.summary import print_summary
 from stressd.results.evidence import Evidence, timestamp
 from stressd.results.verdict import Verdict, judge
 from stressd.settings import Settings
+from stressd.signals import held, stop_signals
 from stressd.sources import core_values
 from stressd.supervisor.clock import AwakeClock
 from stressd.supervisor.host import Host
@@ -82,9 +83,9 @@ def _path_text(path: Path) -> str:
 
 async def _supervise(recorder: Recorder, host: Host, reports: ReportFiles) -> None:
     evidence = recorder.evidence
-    # nohup sets SIGHUP to be ignored, and it must stay so.
-    hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hang_up) as signals:
+    with trio.open_signal_receiver(*stop_signals()) as signals:
+        if held:
+            signal.raise_signal(held[0])
         await reports.begin()
         mistake = None
         try:

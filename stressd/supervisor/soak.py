@@ -23,6 +23,8 @@ _TICK_SECONDS = 0.25
 async def soak(recorder: Recorder, host: Host) -> None:
     evidence, settings, stop = recorder.evidence, recorder.settings, recorder.stop
     found = await discovery.discover(recorder)
+    if stop.requested.is_set():
+        recorder.problem("the run was stopped before its load began")
     if not found or not found.gpus or stop.requested.is_set():
         return
     evidence.versions |= found.versions

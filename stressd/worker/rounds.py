@@ -81,7 +81,7 @@ class LiveRound:
 
     def build(self) -> None:
         self._play = self.case.play(self)
-        if next(self._play, "ended") is not None or not self.batches:
+        if self._play is None or next(self._play, "ended") is not None or not self.batches:
             raise ValueError("a case must ask for lanes and then yield")
         if len({lane.barriers for lane in self.batches}) > 1:
             raise ValueError("every lane must pass the same number of barriers")

@@ -139,7 +139,7 @@ def test_our_own_bug_is_incomplete_and_never_the_cards_fault(stressd, plugin, ac
     [
         (signal.SIGKILL, "was killed"),
         (signal.SIGSEGV, "outside the driver"),
-        (signal.SIGSTOP, "no check"),
+        (signal.SIGSTOP, "was stopped while the run went on"),
     ],
 )
 def test_a_worker_that_is_signalled_from_outside_is_incomplete(stressd, number, reason):

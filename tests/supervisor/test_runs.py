@@ -38,7 +38,7 @@ def test_a_timed_run_passes_and_reports(stressd, tmp_path):
     assert f"Report: {kept}" in run.out
     assert run.out.endswith("Verdict: PASS (1 GPU, 2s, seed 42, simulated)\n")
     assert all("simulated=True" in line for line in run.err.splitlines())
-    assert "checks_per_second" in run.err
+    assert "memset_per_second=" in run.err
     assert "\x1b" not in run.out + run.err
 
 
@@ -112,6 +112,20 @@ def test_a_signal_cuts_a_timed_run_short(stressd, number):
     (reason,) = run.expect(3).report["reasons"]
     assert "cut short" in reason
     assert "Verdict: INCOMPLETE" in run.out
+
+
+def test_a_signal_during_start_up_still_replaces_the_report(stressd, plugin):
+    plugin(
+        "early",
+        """
+        import dataclasses, os, signal
+        from stressd.workloads.memset import workload
+        os.kill(os.getpid(), signal.SIGTERM)
+        workload = dataclasses.replace(workload, name="early")
+        """,
+    )
+    report = stressd("--workloads=early").expect(3).report
+    assert report["reasons"] == ["the run was stopped before its load began"]
 
 
 def test_a_pause_is_no_fault_and_no_soak_time(stressd):
