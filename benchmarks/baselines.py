@@ -7,8 +7,8 @@ from pathlib import Path
 
 from stressd.api import Kernel
 from stressd.gpu.cuda import compile_source
+from stressd.protocol import ENVIRONMENT
 from stressd.supervisor.host import Host
-from stressd.worker.tuning import HARDWARE_QUEUES
 
 
 class Baselines:
@@ -28,7 +28,7 @@ class Baselines:
         )
 
     def rate(self, mode: str, lanes: int, *numbers: int, kernel: Kernel | None = None) -> float:
-        environment = {"CUDA_DEVICE_MAX_CONNECTIONS": HARDWARE_QUEUES, **os.environ}
+        environment = {**ENVIRONMENT, **os.environ}
         environment["CUDA_VISIBLE_DEVICES"] = self._uuid
         if kernel:
             cubin = self._folder / f"{kernel.source.stem}.cubin"

@@ -17,6 +17,18 @@ LINE_BYTES_MAX = 4 << 20
 EXIT_EXPLAINED = 70
 """A worker's exit status once it has sent the failure or problem that ends it."""
 
+ENVIRONMENT = {
+    # With the default of 8, streams share hardware queues and wait behind each other's kernels.
+    # Each queue costs every context 11 MB of host memory.
+    "CUDA_DEVICE_MAX_CONNECTIONS": "12",
+    # Grow the heap in large steps and keep what is freed. It is worth a tenth of the memset rate
+    # on some hosts, but only if it holds from the start of the process.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "MALLOC_TOP_PAD_": str(16 << 20),
+}
+"""What a worker is started with, unless the user has set these."""
+
 
 class Assignment(Struct):
     target: str

@@ -108,8 +108,9 @@ def squares(
         executable = lane.call("cuGraphInstantiateWithFlags", OUT, graph, 0)
         # Filled only now: work that ran during the capture would have squared the -3s.
         lane.copy(rows(inputs), rows(fresh), size)
-        lane.call("cuGraphLaunch", executable, stream)
-        lane.wait(stream)
+        launched = lane.call("cuGraphLaunch", executable, stream)
+        # Otherwise the round is broken, and the other lane's capture may still be open.
+        lane.wait(stream, after=launched)
         lane.call("cuGraphExecDestroy", executable, undoes=executable)
         lane.call("cuGraphDestroy", graph, undoes=graph)
     if spare:

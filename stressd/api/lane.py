@@ -61,15 +61,18 @@ class Lane(Batch):
             allow=allow,
         )
 
-    def wait(self, stream: Argument = None) -> None:
-        """Block until a stream, by default this lane's, is done. It runs even after an error."""
+    def wait(self, stream: Argument = None, *, after: Call | None = None) -> None:
+        """Block until a stream, by default this lane's, is done.
+
+        It runs even after an error; with `after`, only if that call succeeded.
+        """
         stream = self.stream if stream is None else stream
         if self._sleeping_event is None:
-            self.call("cuStreamSynchronize", stream, always=True)
+            self.call("cuStreamSynchronize", stream, always=True, undoes=after)
         else:
             # Unlike a stream wait, this sleeps whatever the context's flags are just now.
-            self.call("cuEventRecord", self._sleeping_event, stream, always=True)
-            self.call("cuEventSynchronize", self._sleeping_event, always=True)
+            self.call("cuEventRecord", self._sleeping_event, stream, always=True, undoes=after)
+            self.call("cuEventSynchronize", self._sleeping_event, always=True, undoes=after)
 
     def mark(self, data: Array) -> None:
         """Say that host data is complete here, and that every element of it will be checked."""

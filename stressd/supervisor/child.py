@@ -71,7 +71,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             pass_fds=[self._board.descriptor],
-            env={**os.environ, **environment},
+            env={**protocol.ENVIRONMENT, **os.environ, **environment},
         )
 
     async def _attend(self, process: trio.Process, order: protocol.Order) -> None:

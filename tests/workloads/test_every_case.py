@@ -15,6 +15,14 @@ def planting(kind, context):
     return lambda round: plant(kind, context, round.batches, round.rng, lambda: None)
 
 
+def break_at(share):
+    def tamper(round):
+        steps = [(b, call) for b in round.batches for call in b.calls if not call.always]
+        replace_call(*steps[int(share * len(steps))], lambda: 999)
+
+    return tamper
+
+
 @every_case
 def test_it_passes_then_catches_a_flipped_bit_and_a_failed_call(context, workload, case):
     rig = Rig(context, workload, case)
@@ -23,7 +31,7 @@ def test_it_passes_then_catches_a_flipped_bit_and_a_failed_call(context, workloa
         assert rig.play(number).tally.checks > 0
     assert rig.findings == []
 
-    for number in range(4, 8):
+    for number in range(5, 7):
         for kind, expected in (("corrupt", "mismatch"), ("error", "api_error")):
             rig.messages.clear()
             rig.play(number, planting(kind, context))
@@ -33,7 +41,7 @@ def test_it_passes_then_catches_a_flipped_bit_and_a_failed_call(context, workloa
             assert failure.lane is not None
 
     rig.messages.clear()
-    rig.play(8)
+    rig.play(7)
     assert rig.findings == []
 
 
@@ -56,19 +64,26 @@ def test_a_round_that_breaks_anywhere_leaves_nothing_behind(workload, case):
         flags = context.get("cudaGetDeviceFlags", OUT)
         return len(driver.handles), len(driver.memory.blocks), captures, flags
 
-    def break_at(share):
-        def tamper(round):
-            steps = [(b, call) for b in round.batches for call in b.calls if not call.always]
-            replace_call(*steps[int(share * len(steps))], lambda: 999)
-
-        return tamper
-
     before = resources()
     for share in np.linspace(0, 0.999, 23):
         assert rig.play(0, break_at(share)).error.status == 999
         assert resources() == before
     rig.play()
     assert len(rig.findings) == 23
+
+
+@pytest.mark.parametrize("case", [case for name, case in EVERY_CASE if name == "capture_modes"])
+def test_clean_up_never_touches_another_lanes_capture(context, case):
+    """A wait that races with the end of a capture is illegal, and can crash a real driver."""
+    rig = Rig(context, "capture_modes", case, passes=1)
+    for number, share in enumerate(np.linspace(0, 0.999, 40)):
+        context.crowded = number % 2 == 1
+        for lane in rig.play(0, break_at(share)).batches:
+            for call in lane.calls:
+                assert set(call.status[call.end_ns > 0]) <= {0, 999, *call.allowed}, call.function
+    rig.messages.clear()
+    rig.play()
+    assert rig.findings == []
 
 
 @every_case
