@@ -21,8 +21,7 @@ ENVIRONMENT = {
     # With the default of 8, streams share hardware queues and wait behind each other's kernels.
     # Each queue costs every context 11 MB of host memory.
     "CUDA_DEVICE_MAX_CONNECTIONS": "12",
-    # Grow the heap in large steps and keep what is freed. It is worth a tenth of the memset rate
-    # on some hosts, but only if it holds from the start of the process.
+    # Grow the heap in large steps and keep what is freed: a tenth more memsets on some hosts.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
     "MALLOC_TOP_PAD_": str(16 << 20),
