@@ -19,7 +19,7 @@ EXIT_EXPLAINED = 70
 
 ENVIRONMENT = {
     # With the default of 8, streams share hardware queues and wait behind each other's kernels.
-    # Each queue costs every context 11 MB of host memory.
+    # Each queue costs every context 10 MB of host memory.
     "CUDA_DEVICE_MAX_CONNECTIONS": "12",
     # Grow the heap in large steps and keep what is freed: a tenth more memsets on some hosts.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
