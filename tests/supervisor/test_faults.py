@@ -89,12 +89,15 @@ def test_the_python_loop_attributes_a_crash_too(stressd):
 
 
 def test_a_count_of_faults_holds_across_restarts_and_rounds_go_on_counting(stressd):
-    run = stressd("--workloads=thread_ids", "--inject=crash:count=3,after=1s")
+    arguments = "--workloads=thread_ids", "--set=thread_ids.cases=threads"
+    run = stressd(*arguments, "--inject=crash:count=3,after=2s")
     until(lambda: run.metric("stressd_worker_restarts_total") == [3])
     checks = sum(run.metric("stressd_checks_total"))
     until(lambda: sum(run.metric("stressd_checks_total")) > checks)
     run.signal_group(signal.SIGINT)
-    assert run.expect(1).report["gpus"][0]["failures"] == 3
+    failures = run.expect(1).report["failures"]
+    assert [failure["kind"] for failure in failures] == ["crash"] * 3
+    assert all(failure["round"] > 0 for failure in failures), "a new worker began again at round 0"
 
 
 def test_a_flood_of_failures_is_counted_exactly_and_logged_briefly(stressd):
@@ -176,7 +179,7 @@ def test_a_slow_last_round_is_still_checked(stressd, plugin):
             (lane,) = round.lanes(1)
             call = lane.call("cudaGetDeviceFlags", OUT)
             if round.number == 1:
-                replace_call(lane, call, lambda: time.sleep(4) or 0)
+                replace_call(lane, call, lambda: time.sleep(8) or 0)
             yield
             lane.expect("flags", call.output & 8, 8)
 
