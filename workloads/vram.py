@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from stressd.api import (
     Case,
     Gpu,
     Kernel,
+    Lane,
     Launch,
     Play,
     Round,
@@ -149,8 +151,8 @@ def retention(round: Round[Options]) -> Play:
     key = state.retained[0].start * 0x9E3779B1 % (1 << 62)
     if not state.retaining:
         passes = [Pass(write=INVERTED), Pass(check=INVERTED), Pass(write=PLAIN), *passes]
-    # A barrier that timed out would leave the region half written, or a decayed word repaired and
-    # not reported. None is needed: later rounds see whatever one lane wrote over the other's.
+    # A barrier that timed out would leave the region half written. None is needed: later rounds
+    # see whatever one lane wrote over the other's.
     yield from sweep(
         round, state.retained, Pattern.RANDOM, lambda at: key + at // 8, passes, in_step=False
     )
@@ -175,7 +177,7 @@ def sweep(
         report_at = round.device(report.nbytes)
         places = report_at + 48 * np.arange(len(passes) * len(own)).reshape(len(passes), -1)
 
-        lane.call("cuMemsetD8Async", report_at, 0, report.nbytes, lane.stream)
+        clear = lane.call("cuMemsetD8Async", report_at, 0, report.nbytes, lane.stream)
         for step, place in zip(passes, places, strict=True):
             if step.check:
                 chunk = own[int(round.rng.integers(len(own)))]
@@ -191,34 +193,38 @@ def sweep(
                 lane.launch(REREAD, len(own), 1, place[0])
             if in_step:
                 lane.barrier()  # or two addresses that reach one cell could miss each other
-        lane.call("cuMemcpyDtoHAsync", report, report_at, report.nbytes, lane.stream)
+        # A sweep repairs what it finds, so this must be read even if the round breaks.
+        lane.call("cuMemcpyDtoHAsync", report, report_at, report.nbytes, lane.stream, undoes=clear)
         lane.wait()
+        lane.afterwards(partial(report_wrong_words, lane, own, report))
         results.append((lane, table[:, 1] * BLOCK_BYTES, report))
     yield
     reads, writes = (sum(bool(step[side]) for step in passes) for side in (0, 1))
     for lane, sizes, report in results:
         lane.expect("the words passed over", report[..., 0], sizes // 8, checks=reads * len(sizes))
         lane.count(bytes=(reads + writes) * int(sizes.sum()))
-        for number, chunk_number in np.argwhere(report[..., 1])[:1]:
-            base = chunks[lane.index + 2 * int(chunk_number)].start
-            _, _, address, expected, actual, again = map(int, report[number, chunk_number])
-            lane.fail(
-                f"the word at {address:#x}",
-                operation=number,
-                offset=(address - base) % (1 << 63) // 8,
-                expected=f"{expected:#018x}",
-                actual=f"{actual:#018x}",
-                differing=int(report[..., 1].sum()) % (1 << 63),
-                details={
-                    "address": f"{address:#x}",
-                    "differing_bits": f"{expected ^ actual:#018x}",
-                    "second_read": f"{again:#018x}",
-                },
-            )
     state = round.state
     state.covered.update(chunks)
     covered = sum(map(len, state.covered))
     round.note(asked_bytes=state.asked_bytes, covered_bytes=covered, card_bytes=state.total_bytes)
+
+
+def report_wrong_words(lane: Lane, chunks: Sequence[range], report: Array) -> None:
+    for number, chunk_number in np.argwhere(report[..., 1])[:1]:
+        _, _, address, expected, actual, again = map(int, report[number, chunk_number])
+        lane.fail(
+            f"the word at {address:#x}",
+            operation=number,
+            offset=(address - chunks[chunk_number].start) % (1 << 63) // 8,
+            expected=f"{expected:#018x}",
+            actual=f"{actual:#018x}",
+            differing=int(report[..., 1].sum()) % (1 << 63),
+            details={
+                "address": f"{address:#x}",
+                "differing_bits": f"{expected ^ actual:#018x}",
+                "second_read": f"{again:#018x}",
+            },
+        )
 
 
 def words_of(pattern: int, key: int, count: int) -> Array:

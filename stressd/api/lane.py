@@ -38,7 +38,7 @@ class Lane(Batch):
         self.launched: set[Kernel] = set()
         self.checks = self.bytes = self.flops = self.paused_ns = 0
         self.comparisons: list[Callable[[], None]] = []
-        """Each finishes one `expect`. The runner calls them once the case has returned."""
+        """The runner calls them once the case has returned, or its round has broken."""
         self.failures: list[Failure] = []
         self.deviations: list[Failure] = []
         self.differences: list[list[Difference]] = []
@@ -179,7 +179,15 @@ class Lane(Batch):
                     self.fail(what, expected="equal data", actual="data that changed afterwards")
 
         self.run_on_host(compare)
-        self.comparisons.append(conclude)
+        self.afterwards(conclude)
+
+    def afterwards(self, check: Callable[[], None]) -> None:
+        """While building: have `check` called when the round is over, even if it broke.
+
+        The code after `yield` runs only if every call did, so a finding that cannot be made again
+        is reported from here. `check` must not take a step that never ran for wrong data.
+        """
+        self.comparisons.append(check)
 
     def _differ(
         self,

@@ -15,6 +15,7 @@ from stressd.gpu.sim.memory import Refusal
 from stressd.gpu.steps import Call, Kind
 from stressd.workloads import gemm, sm_check, vram
 from support.bugs import caught, run, with_twin
+from support.command import until
 from support.rig import EVERY_CASE, Rig, open_context
 
 GEMM_CASES = [case for workload, case in EVERY_CASE if workload == "gemm"]
@@ -232,6 +233,27 @@ def test_a_lane_that_stalls_neither_hides_decay_nor_spoils_the_retained_region()
     context.backend.driver.memory.view(first.state.retained[0].start, 1)[0] ^= 1
     rig.play(3, stall)
     assert only_failure(rig).kind == "mismatch"
+
+
+@pytest.mark.parametrize("case", ["inversions", "random"])
+def test_a_wrong_bit_is_reported_though_the_round_then_goes_void(context, case):
+    """The sweep repairs what it finds, so no later round would see it."""
+    spoilt = []
+
+    def spoil(_round, lane, mark):
+        spoilt.append(mark.address[0])
+        flip(context, spoilt[0], 3, lane.stream)
+
+    def spoil_and_stall(round):
+        lane = round.batches[1]
+        lane.run_on_host(lambda _: until(lambda: round.batches[0].calls[-1].end_ns[0]))
+        lane.steps.insert(lane.marks[-1].position, lane.steps.pop())
+        at_the_mark(spoil, which=-1)(round)
+
+    rig = Rig(context, "vram", case)
+    context.race = partial(NativeRace, timeout_seconds=1)
+    assert rig.play(1, spoil_and_stall).tally.void_rounds == 1
+    assert only_failure(rig).details["address"] == hex(spoilt[0])
 
 
 def test_a_sweep_that_never_ran():
