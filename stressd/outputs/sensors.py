@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from stressd.durations import format_duration
 from stressd.outputs.exposition import Family, Labels, counter, gauge
 from stressd.results.evidence import GpuEvidence
 from stressd.results.health import COUNTERS, GAUGES, SLOWDOWNS, Health
@@ -83,6 +84,9 @@ def summary(health: Health) -> Iterator[str]:
         parts.append(f"{active.least:.0f} of {links.most:.0f} NVLinks up")
     if (lifetime := spreads.get("lifetime_ecc_uncorrected")) and lifetime.most:
         parts.append(f"uncorrectable ECC errors in its life: {lifetime.most:.0f}")
+    for reason, seconds in health.slowed_seconds.items():
+        if seconds and reason != "power_cap":  # that one is what a burn-in aims for
+            parts.append(f"slowed by {reason} for {format_duration(seconds)}")
     if parts:
         yield ", ".join(parts)
     if missing := health.not_checked():

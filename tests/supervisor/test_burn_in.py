@@ -130,6 +130,7 @@ def test_heat_only_warns_on_a_consumer_card(stressd, patched, consumer, status):
     spoil_sensor(patched, f"S.nameplate = lambda self: Nameplate(consumer={consumer})")
     run = stressd(LIGHT, "--inject=throttle", "--set=health.slowdown_seconds=1", "--duration=1s")
     assert "heat slowed the card" in run.expect(status).out
+    assert ("slowed by hardware_thermal for" in run.out, "power_cap" in run.out) == (True, False)
 
 
 @pytest.mark.parametrize(("xid", "status"), [(31, 0), (109, 1)])
