@@ -147,11 +147,22 @@ class LiveRound:
             if next(self._play, "ended") is None:
                 raise ValueError("a case must yield only once")
         finally:
-            for lane in self.batches:
-                while lane.comparisons:
-                    lane.comparisons.pop(0)()
+            self._conclude()
         self.checked = True
         for count in ("checks", "bytes", "flops"):
             setattr(self.tally, count, sum(getattr(lane, count) for lane in self.batches))
         self.tally.covered, self.tally.busy_ns = self._covered, self.duration_ns
         self.tally.durations = {round(STEPS_PER_DOUBLING * math.log2(max(self.duration_ns, 1))): 1}
+
+    def _conclude(self) -> None:
+        """Run every comparison, though one may raise, or add another to a lane that is done."""
+        first: Exception | None = None
+        while waiting := [lane for lane in self.batches if lane.comparisons]:
+            for lane in waiting:
+                while lane.comparisons:
+                    try:
+                        lane.comparisons.pop(0)()
+                    except Exception as error:
+                        first = first or error
+        if first:
+            raise first

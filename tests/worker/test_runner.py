@@ -60,6 +60,32 @@ def test_wrong_data_that_a_lane_saw_counts_though_the_round_then_broke():
     assert ([failure.kind for failure in rig.failures], len(rig.problems)) == (["mismatch"], 1)
 
 
+@pytest.mark.parametrize(("asking", "comparing"), [(0, 1), (1, 0)])
+def test_a_late_check_may_compare_on_any_lane(asking, comparing):
+    def play(round):
+        lanes = round.lanes(2)
+        lanes[asking].afterwards(lambda: lanes[comparing].expect("data", np.zeros(4), 1))
+        yield
+
+    rig = rig_of(play)
+    rig.play()
+    assert [(each.kind, each.lane) for each in rig.failures] == [("mismatch", comparing)]
+
+
+def test_a_late_check_that_raises_hides_no_wrong_data():
+    def play(round):
+        lanes = round.lanes(2)
+        lanes[0].afterwards(lambda: 1 / 0)
+        yield
+        for lane in lanes:
+            lane.expect("data", np.zeros(4), 1)
+
+    rig = rig_of(play)
+    assert rig.play().tally.checks == 0
+    assert [each.lane for each in rig.failures] == [0, 1]
+    assert "ZeroDivisionError" in rig.problems[0]
+
+
 @pytest.mark.parametrize(
     ("status", "outcome"),
     [(Status.UNKNOWN, "failed"), (Status.OUT_OF_MEMORY, "void"), (Status.NOT_SUPPORTED, "void")],
