@@ -77,10 +77,12 @@ def tally(evidence: Evidence, recent: list[list[Row]]) -> dict[str, Any]:
                 "call_latency": _latency(row.latency),
                 "device_bound": gpu.workloads[row.workload].device_bound,
             }
+        latest = gpu.health.fresh(time.time()).values
         cards[gpu.identity.uuid] = {
             "failures": outcomes[gpu.identity.uuid].failures,
             "worker_restarts": gpu.restarts,
-            "readings": gpu.health.fresh(time.time()).values,
+            # The closing tally comes after the load, when the card has begun to idle.
+            "readings": latest and latest | gpu.health.last_loaded,
             "workloads": workloads,
         }
     seconds = round(evidence.soak_seconds, 3)

@@ -102,6 +102,8 @@ class Health:
     """Seconds since the epoch."""
     spreads: dict[str, Spread] = field(default_factory=dict)
     """Of each gauge, under load."""
+    last_loaded: dict[str, float] = field(default_factory=dict)
+    """The gauges of the last reading under load."""
     growth: dict[str, float] = field(default_factory=dict)
     """Of each counter, during the run."""
     slowed_seconds: dict[str, float] = field(default_factory=dict)
@@ -112,6 +114,8 @@ class Health:
     def add(self, reading: Reading, now: float, seconds: float, *, loaded: bool) -> None:
         """`seconds` is the time that the reading stands for."""
         self.latest, self.read_at = reading, now
+        if loaded:
+            self.last_loaded = {n: value for n, value in reading.values.items() if n in GAUGES}
         for name, value in reading.values.items():
             if name in COUNTERS:
                 # The driver's counts can be reset, and then all of the new count is growth.

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from stressd import protocol
-from stressd.outputs import metrics
+from stressd.outputs import document, metrics
 from stressd.results.health import Reading
 from stressd.results.standing import Standing
 from stressd.sources import load_settings, profiles
@@ -208,6 +208,15 @@ def test_stale_readings_leave_the_metrics():
         page = metrics.render(Standing(evidence))
         assert (b"\nstressd_gpu_power_watts{" in page) == shown
         assert b"\nstressd_gpu_energy_joules_total{" in page
+
+
+def test_the_closing_tally_has_the_gauges_from_under_load_and_the_latest_counts():
+    evidence = passing(1)
+    for watts, joules, loaded in ((680, 1, True), (120, 2, False)):
+        reading = Reading({"power_watts": watts, "energy_joules": joules})
+        evidence.gpus[0].health.add(reading, time.time(), 1, loaded=loaded)
+    (card,) = document.tally(evidence, [[]])["cards"].values()
+    assert card["readings"] == {"power_watts": 680, "energy_joules": 2}
 
 
 def test_a_pulsed_load_works_only_in_the_same_part_of_each_period_on_every_gpu(stressd, plugin):
