@@ -80,7 +80,7 @@ def _not_covered(gpu: Gpu) -> Iterator[str]:
     elif not gpu.trends.judged:
         yield "Leaks and drift: the run was too short to judge them"
     elif gpu.trends.not_judged:
-        yield f"Leaks and drift: there was too little to judge {', '.join(gpu.trends.not_judged)}"
+        yield f"Leaks and drift: there was too little to judge {'; '.join(gpu.trends.not_judged)}"
 
 
 def _gaps(name: str, workload: Workload) -> Iterator[str]:
