@@ -49,8 +49,8 @@ SQUARE = Kernel(Path(__file__).with_suffix(".cu"), "square", square)
 @dataclass(frozen=True)
 class Options:
     passes: int = option(
-        32,
-        "How often a round goes through each combination of modes.",
+        16,
+        "How often a round goes through each of its combinations of modes.",
         low=1,
         high=256,
         simulated=1,
@@ -61,10 +61,15 @@ def make_event(gpu: Gpu, options: Options) -> int:
     return gpu.get("cuEventCreate", OUT, EventFlag.DISABLE_TIMING)
 
 
+def mode_of(round: Round[Options]) -> CaptureMode:
+    """One a round. Beside other work, each pass waits milliseconds for the driver's locks."""
+    return CaptureMode(round.cover(len(CaptureMode)))
+
+
 def pairs(round: Round[Options], *, together: bool) -> Play:
     first, _ = lanes = round.lanes(2)
     outputs: list[tuple[Lane, Array]] = []
-    for modes in product(CaptureMode, CaptureMode):
+    for modes in product([mode_of(round)], CaptureMode):
         with repeat(lanes, round.options.passes):
             for lane, mode in zip(lanes, modes, strict=True):
                 if together:
@@ -147,7 +152,7 @@ def race(round: Round[Options], *, unsafe: str) -> Play:
     owner.call("cuEventRecord", event, other.stream)
     barrier(lanes)
 
-    for mode, begun_as, own in product(CaptureMode, CaptureMode, (True, False)):
+    for mode, begun_as, own in product([mode_of(round)], CaptureMode, (True, False)):
         caller, refused = owner if own else other, refuses(mode, begun_as, own)
         call_status, end_status = (REFUSED, INVALIDATED) if refused else (SUCCESS, SUCCESS)
         with repeat(lanes, passes):

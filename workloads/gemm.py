@@ -42,7 +42,7 @@ from .lib.gemm_kernels import (
     Element,
     inputs,
 )
-from .lib.gemm_plans import FORMATS, Format, Plan, Planner
+from .lib.gemm_plans import FORMATS, Format, Plan, Planner, rows_of, shape_of
 
 LANES = 2  # so that one's product runs while the other's is being checked and waited for
 BLOCK = 256
@@ -55,14 +55,21 @@ POISON = 0xA5
 class Options:
     size: int = option(
         0,
-        "Rows of a matrix, rounded down to a multiple of 128; fewer for FP32 and FP64. "
-        "With 0, 8192 on a large card and 4096 on a small one.",
+        "Rows of a product, rounded down to a multiple of 128; fewer for FP32 and FP64. "
+        "With 0, it suits the card.",
         low=0,
         high=16384,
         simulated=128,
     )
+    terms: int = option(
+        0,
+        "Terms in each cell's sum, rounded likewise. With 0, as many as a stated size has rows.",
+        low=0,
+        high=32768,
+        simulated=256,
+    )
     products: int = option(
-        32, "Products for each of the two lanes in a round.", low=2, high=256, simulated=2
+        64, "Products for each of the two lanes in a round.", low=2, high=256, simulated=2
     )
 
 
@@ -71,7 +78,7 @@ class State:
     handle: int
     plans: dict[Format, Plan]
     timed: Plan
-    """Of the default size, which is what the floors are for."""
+    """Square, and of the size that the floors are for."""
     inputs: list[held.Buffer]
     outputs: list[held.Buffer]
     reference: held.Buffer
@@ -87,9 +94,13 @@ def set_up(gpu: Gpu, options: Options) -> State:
     workspace_bytes = 4096 if gpu.simulated else WORKSPACE_BYTES
     planner = Planner(gpu, workspace_bytes)
     formats = [each for each in FORMATS if gpu.architecture() >= each.capability]
-    plans = {format: planner.plan(format, options.size) for format in formats}
+    plans = {
+        format: planner.plan(format, *shape_of(gpu, format, options.size, options.terms))
+        for format in formats
+    }
     fastest = formats[0]  # BF16, or else FP16, or else FP32
-    timed = planner.plan(fastest, 128 if gpu.simulated else 0)
+    n = rows_of(gpu, fastest, 128 if gpu.simulated else 0)
+    timed = planner.plan(fastest, n, n)
     input_bytes = max(plan.input_bytes for plan in (timed, *plans.values()))
     output_bytes = max(plan.output_bytes for plan in plans.values())
     return State(
@@ -104,14 +115,14 @@ def set_up(gpu: Gpu, options: Options) -> State:
     )
 
 
-def input_limit(format: Format, n: int, capability: int) -> int:
+def input_limit(format: Format, terms: int, capability: int) -> int:
     """The largest inputs for which every partial sum is exact, in whatever order they are added."""
     if format.inputs is Element.INT8:
         return 127
     if format.inputs is Element.FP8:
         # Tensor cores may keep only 14 bits of a sum. Hopper's are emptied every 128 terms.
-        return 7 if capability == 90 else min(max(math.isqrt(2**13 // n), 1), 7)
-    return min(math.isqrt(2**24 // n), 256)
+        return 7 if capability == 90 else min(max(math.isqrt(2**13 // terms), 1), 7)
+    return min(math.isqrt(2**24 // terms), 256)
 
 
 def plan_for(round: Round[Options], format: Format) -> Plan:
@@ -147,8 +158,11 @@ def fresh_matrices(
     with ExitStack() as stack:
         for lane, watch, key in zip(lanes, watches, keys, strict=True):
             matrix, output = state.inputs[lane.index], state.outputs[lane.index]
+            if plan.format is state.timed.format:  # now and then, what no product uses too
+                for buffer in state.buffers[lane.index :: LANES]:
+                    watch.read(buffer)
             with watch.overwriting(matrix, plan.input_bytes):
-                filled = plan.format.inputs, matrix.address, plan.n, key, limit
+                filled = plan.format.inputs, matrix.address, plan.n * plan.terms, key, limit
                 lane.launch(FILL, held.grid_for(round), BLOCK, *filled)
             stack.enter_context(watch.overwriting(output, plan.output_bytes))
             words = plan.output_bytes // 4
@@ -172,8 +186,8 @@ def speed(round: Round[Options]) -> Play:
 
 
 def exact_products(round: Round[Options], plan: Plan, count: int, *, timed: int = 0) -> Play:
-    state, format, n = round.state, plan.format, plan.n
-    lanes, limit = round.lanes(LANES), input_limit(format, n, round.gpu.architecture())
+    state, format, n, terms = round.state, plan.format, plan.n, plan.terms
+    lanes, limit = round.lanes(LANES), input_limit(format, terms, round.gpu.architecture())
     # Each product is the negative of the last, so one that is not written cannot pass.
     signs = (-1) ** np.arange(count)
     alphas = signs.astype(STORED[format.output])[:, None]
@@ -182,11 +196,13 @@ def exact_products(round: Round[Options], plan: Plan, count: int, *, timed: int 
         expected_at = round.device(8 * n)
         for lane in lanes:
             # Lane 0 weighs B's rows and projects A onto that, for the sums of the product's rows.
-            own, other, vector = lane.index, 1 - lane.index, round.device(4 * n)
-            lane.call("cuMemsetD32Async", vector, 0, n, lane.stream)
+            own, other, vector = lane.index, 1 - lane.index, round.device(4 * terms)
+            lane.call("cuMemsetD32Async", vector, 0, terms, lane.stream)
             weights, sums_at = weight_key + other * n, expected_at + 4 * n * own
-            lane.launch(WEIGH, (n // 128, 64), 128, vector, n, keys[other], limit, weights)
-            lane.launch(PROJECT, n // 8, BLOCK, sums_at, n, keys[own], limit, vector)
+            lane.launch(
+                WEIGH, (terms // 128, 64), 128, vector, n, terms, keys[other], limit, weights
+            )
+            lane.launch(PROJECT, n // 8, BLOCK, sums_at, terms, keys[own], limit, vector)
             lane.wait()
             lane.barrier()
 
@@ -199,7 +215,7 @@ def exact_products(round: Round[Options], plan: Plan, count: int, *, timed: int 
 
             lane.call("cuMemsetD32Async", sums, 0, 2 * n, lane.stream)
             # Of the timed products, it is the last that is checked.
-            with lane.timed(timed, 2 * n**3) if timed else nullcontext():
+            with lane.timed(timed, plan.flops) if timed else nullcontext():
                 multiply(lane, state, plan, output, alphas[0])
             mark_a_cell(round, lane, plan)
             # Each pass checks one product and starts the next, so the GPU has work during the wait.
@@ -208,7 +224,7 @@ def exact_products(round: Round[Options], plan: Plan, count: int, *, timed: int 
                     lane.launch(CHECKSUM, n * n // (128 * 32 * 4), 128, *product, weight_key, sums)
                     answer: tuple[Argument, ...] = expected_at, each(signs[part]), *keys, limit
                     place = each(report.places[part])
-                    lane.launch(COMPARE, 1, 1024, *product, sums, *answer, sample, place)
+                    lane.launch(COMPARE, 1, 1024, *product, sums, *answer, terms, sample, place)
                     if part.stop:
                         lane.wait()
                         lane.pause_point()
@@ -217,7 +233,7 @@ def exact_products(round: Round[Options], plan: Plan, count: int, *, timed: int 
 
 
 def expect_checked(lane: Lane, plan: Plan, report: Array) -> None:
-    lane.count(flops=2 * plan.n**3 * len(report))
+    lane.count(flops=plan.flops * len(report))
     lane.expect(f"whether each {plan.format.name} product was checked", was_written(report), True)
 
 
@@ -233,7 +249,8 @@ def report_wrong_product(
     def answer_at(cell: int) -> int:
         j, i = divmod(int(cell), n)
         row_a, row_b = (
-            inputs(key, limit, r * n + np.arange(n)) for key, r in zip(keys, (i, j), strict=True)
+            inputs(key, limit, row * plan.terms + np.arange(plan.terms))
+            for key, row in zip(keys, (i, j), strict=True)
         )
         return int(row_a @ row_b)
 
@@ -251,8 +268,13 @@ def report_wrong_product(
             expected=str(signs[number] * answer_at(place)),
             actual=str(actual),
             differing=report[numbers, :2].max(axis=1).clip(1, n).sum(),
-            details={"row": place % n, "column": place // n}
-            | {"wrong_rows": min(wrong_rows, n), "wrong_columns": min(wrong_columns, n)},
+            details={
+                "part": "chip",
+                "row": place % n,
+                "column": place // n,
+                "wrong_rows": min(wrong_rows, n),
+                "wrong_columns": min(wrong_columns, n),
+            },
         )
 
 
@@ -285,7 +307,7 @@ def repeated(round: Round[Options], format: Format) -> Play:
                     lane.pause_point()
                     multiply(lane, state, plan, output, one)
             match(reference, n, report.places[-1])
-            lane.count(flops=2 * n**3 * count)
+            lane.count(flops=plan.flops * count)
             compared = report.found[:, 0]
             round.defer(partial(lane.expect, f"the cells compared in {what}", compared, n * n))
     yield
@@ -301,7 +323,7 @@ def report_wrong_repeat(lane: Lane, what: str, n: int, report: Array) -> None:
             expected=f"{first:#x}, and finite",
             actual=f"{actual:#x}",
             differing=int(report[:, 1].sum()) % (1 << 63),
-            details={"row": place % n, "column": place // n},
+            details={"part": "chip", "row": place % n, "column": place // n},
         )
     # One pair of neighbours in every four cells is compared. By chance, hardly any are equal.
     for number in np.flatnonzero((report[:, 5] > n * n // 64) & (report[:, 1] == 0))[:1]:

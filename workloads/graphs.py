@@ -23,17 +23,20 @@ from stressd.api import (
     Status,
     Workload,
     barrier,
+    each,
     option,
     repeat,
 )
 
 from .lib import dataflow
 from .lib.dataflow import CONSTANTS, MIX, Cells, Place, Program, Step
+from .lib.shapes import Shapes, Target, random_bytes
 
 SIDE_STREAMS = 3
 FORK = -1
 NODE_KINDS = {"memset": "Memset", "copy": "Memcpy", "mix": "Kernel"}
 UPDATE_RESULT_BYTES = 24
+SHAPES_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class Options:
     )
     passes: int = option(
         4, "How often a round remakes or updates each graph.", low=1, high=16, simulated=2
+    )
+    rapid_updates: int = option(
+        1024, "Updates and launches in a round of `rapid`.", low=2, high=16384, simulated=8
     )
     disable_memsets: bool = option(
         False, "Switch memset nodes off too. It is legal, and faults the GPU under driver 580."
@@ -181,6 +187,70 @@ def relay(round: Round[Options]) -> Play:
     cells.expect(last, f"{launches} launches from {len(lanes)} lanes", launches)
 
 
+def rapid(round: Round[Options]) -> Play:
+    """Each launch copies a word of its own, so one update or launch that is lost leaves a gap."""
+    (lane,), count = round.lanes(1), round.options.rapid_updates
+    sent = round.pinned(count, np.uint64, round.rng.integers(1, 1 << 63, count))
+    seen = round.pinned(count, np.uint64, 0)
+    source, target = round.device(sent.nbytes), round.device(sent.nbytes)
+    lane.call("cuMemcpyHtoDAsync", source, sent, sent.nbytes, lane.stream)
+    lane.call("cuMemsetD8Async", target, 0, sent.nbytes, lane.stream)
+    lane.mark_device(source, sent.nbytes)
+    graph, first = lane.call("cuGraphCreate", OUT, 0), copy_node(lane, target, source, 8)
+    node = lane.call("cuGraphAddMemcpyNode", OUT, graph, None, 0, first, round.state)
+    executable = lane.call("cuGraphInstantiateWithFlags", OUT, graph, 0)
+    with lane.repeat(count):
+        offsets = 8 * round.rng.permutation(count)
+        moved = copy_node(lane, each(target + offsets), each(source + offsets), 8)
+        lane.call("cuGraphExecMemcpyNodeSetParams", executable, node, moved, round.state)
+        launch(lane, executable, 1)
+    lane.call("cuMemcpyDtoHAsync", seen, target, seen.nbytes, lane.stream)
+    lane.wait()
+    lane.call("cuGraphExecDestroy", executable, undoes=executable)
+    lane.call("cuGraphDestroy", graph, undoes=graph)
+    yield
+    lane.expect("the word that each launch was to copy", seen, sent)
+
+
+def sizes(round: Round[Options]) -> Play:
+    (lane,), count = round.lanes(1), round.options.nodes
+    size_bytes = 64 << 10 if round.gpu.simulated else SHAPES_BYTES
+    sets = Shapes(round, size_bytes, 1 << round.rng.integers(3, size=count), np.arange(count) % 2)
+    copies = Shapes(round, size_bytes, np.ones(count, int), np.zeros(count, int))
+    filled, copied, places = Target(round, sets), Target(round, copies), copies.place()
+    sent = round.pinned(size_bytes, np.uint8, random_bytes(round, size_bytes))
+    copied.copies(copies.views(sent, places))
+    source, filled_at, copied_at = (
+        round.device(size_bytes),
+        *(target.on_device(lane) for target in (filled, copied)),
+    )
+    lane.call("cuMemcpyHtoDAsync", source, sent, size_bytes, lane.stream)
+    graph = lane.call("cuGraphCreate", OUT, 0)
+    with lane.repeat(sets.count):
+        node = lane.struct(
+            MEMSET_NODE_PARAMS,
+            dst=each(filled_at + filled.places.offsets),
+            pitch=each(filled.places.pitches),
+            value=each(filled.memsets()),
+            elementSize=each(sets.units),
+            width=each(sets.widths // sets.units),
+            height=each(sets.heights),
+        )
+        lane.call("cuGraphAddMemsetNode", OUT, graph, None, 0, node, round.state)
+    with lane.repeat(copies.count):
+        ends = copied_at + copied.places.offsets, source + places.offsets, copies.widths
+        node = copy_node(lane, *map(each, ends))
+        lane.call("cuGraphAddMemcpyNode", OUT, graph, None, 0, node, round.state)
+    executable = lane.call("cuGraphInstantiateWithFlags", OUT, graph, 0)
+    launch(lane, executable, 1)
+    filled.read_back(lane, filled_at, "a memset node")
+    copied.read_back(lane, copied_at, "a copy node")
+    lane.wait()
+    lane.call("cuGraphExecDestroy", executable, undoes=executable)
+    lane.call("cuGraphDestroy", graph, undoes=graph)
+    yield
+
+
 def new_program(round: Round[Options]) -> Program:
     return dataflow.random_program(round.rng, round.options.nodes, SIDE_STREAMS + 1)
 
@@ -249,17 +319,21 @@ def node_of(round: Round[Options], lane: Lane, cells: Cells, step: Step) -> list
         shape = {"elementSize": step.source, "width": size // step.source, "height": 1}
         node = lane.struct(MEMSET_NODE_PARAMS, dst=target, value=step.element, **shape)
     else:
-        node = lane.struct(
-            MEMCPY_3D,
-            srcMemoryType=MemoryType.DEVICE,
-            srcDevice=cells.at(step.source),
-            dstMemoryType=MemoryType.DEVICE,
-            dstDevice=target,
-            WidthInBytes=size,
-            Height=1,
-            Depth=1,
-        )
+        node = copy_node(lane, target, cells.at(step.source), size)
     return [node, round.state]
+
+
+def copy_node(lane: Lane, target: Argument, source: Argument, size_bytes: Argument) -> Argument:
+    return lane.struct(
+        MEMCPY_3D,
+        srcMemoryType=MemoryType.DEVICE,
+        srcDevice=source,
+        dstMemoryType=MemoryType.DEVICE,
+        dstDevice=target,
+        WidthInBytes=size_bytes,
+        Height=1,
+        Depth=1,
+    )
 
 
 workload = Workload(
@@ -287,5 +361,7 @@ workload = Workload(
             races=True,
         ),
         Case("relay", "The lanes take turns to launch one executable.", relay),
+        Case("rapid", "A graph of one copy is updated before each of many launches.", rapid),
+        Case("sizes", "Memset and copy nodes of 1 byte to 6 MiB, at every alignment.", sizes),
     ],
 )

@@ -51,6 +51,9 @@ class Options:
     threads: int = option(3, "Lanes.", low=2, high=16, simulated=2)
     blocks: int = option(6, "Blocks that a lane allocates in a pass.", low=2, high=16, simulated=3)
     passes: int = option(32, "Passes in a round.", low=1, high=64, simulated=2)
+    live_blocks: int = option(
+        1024, "Blocks that `many_blocks` holds at once.", low=2, high=16384, simulated=8
+    )
     words_log2: int = option(
         17, "A block has up to 2 to this power words.", low=2, high=18, simulated=8
     )
@@ -228,6 +231,24 @@ def graph_nodes(round: Round[Options]) -> Play:
     yield
 
 
+def many_blocks(round: Round[Options]) -> Play:
+    """All are filled before any is read, so two that share memory cannot both be right."""
+    (lane,), count = round.lanes(1), round.options.live_blocks
+    words = int(2 ** round.rng.uniform(0, 9))
+    values = round.rng.integers(1 << 31, dtype=np.uint32) + np.arange(count, dtype=np.uint32)
+    seen = round.pinned((count, words), np.uint32, ~values[:, None])
+    with lane.repeat(count):
+        blocks = lane.call("cuMemAllocAsync", OUT, 4 * words, lane.stream)
+        lane.call("cuMemsetD32Async", blocks, each(values), words, lane.stream)
+        lane.mark_device(blocks, 4 * words)
+    with lane.repeat(count):
+        lane.call("cuMemcpyDtoHAsync", rows(seen), blocks, 4 * words, lane.stream)
+        lane.release("cuMemFreeAsync", blocks, lane.stream, late="cuMemFree")
+    lane.wait()
+    yield
+    lane.expect(f"one of {count} live blocks", seen, values[:, None])
+
+
 def new_pool(lane: Lane) -> Call:
     kind = {"allocType": AllocationType.PINNED, "locationType": LocationType.DEVICE}
     return lane.call("cuMemPoolCreate", OUT, lane.struct(POOL_PROPS, **kind))
@@ -290,5 +311,6 @@ workload = Workload(
         Case(
             "graph_nodes", "Graphs that work on pool memory, and allocate.", graph_nodes, races=True
         ),
+        Case("many_blocks", "Many small blocks are live at once.", many_blocks),
     ],
 )

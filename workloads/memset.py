@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stressd.api import (
+    MEMCPY_2D,
     OUT,
     Argument,
     Array,
@@ -16,6 +17,7 @@ from stressd.api import (
     EventFlag,
     Gpu,
     Lane,
+    MemoryType,
     Play,
     Round,
     Workload,
@@ -24,9 +26,12 @@ from stressd.api import (
     rows,
 )
 
+from .lib.shapes import Shapes, Target, random_bytes
+
 ROUND_BYTES_MAX = 96 << 20
 REMAKES_MAX = 32  # for a lane in a round: each takes steps of its own to build
 GUARD_BYTES = 64
+SHAPES, SHAPES_BYTES = 96, 24 << 20
 
 
 @dataclass(frozen=True)
@@ -181,6 +186,74 @@ def guarded(round: Round[Options], *, pitched: bool) -> Play:
         lane.expect(partial(describe, lane), seen[lane.index], expected[lane.index])
 
 
+def sizes(round: Round[Options]) -> Play:
+    """All eight calls, each shape with one of them."""
+    (lane,), calls = round.lanes(1), [(s, p) for s in SETTERS.values() for p in (False, True)]
+    count, size_bytes = room_for_shapes(round)
+    chosen = round.rng.permutation(count) % len(calls)
+    units, pitched = np.array([(setter.dtype.itemsize, p) for setter, p in calls])[chosen].T
+    shapes = Shapes(round, size_bytes, units, pitched)
+    target = Target(round, shapes)
+    (offsets, pitches), values = target.places, target.memsets()
+    address = target.on_device(lane)
+    for number in np.unique(chosen[: shapes.count]):
+        (setter, many_rows), own = calls[number], np.flatnonzero(chosen[: shapes.count] == number)
+        corner, pitch, value, width, height = (
+            each(column[own])
+            for column in (
+                *(address + offsets, pitches, values),
+                *(shapes.widths // shapes.units, shapes.heights),
+            )
+        )
+        with lane.repeat(len(own)):
+            if many_rows:
+                lane.call(setter.pitched_call, corner, pitch, value, width, height, lane.stream)
+            else:
+                lane.call(setter.call, corner, value, width, lane.stream)
+    target.read_back(lane, address, "a memset")
+    lane.wait()
+    yield
+
+
+def copy_sizes(round: Round[Options]) -> Play:
+    """Each shape goes to the card, within it and back, with another alignment in each place."""
+    (lane,), variant = round.lanes(1), round.cover(3)
+    pageable, pitched = variant == 1, variant == 2
+    count, size_bytes = room_for_shapes(round)
+    shapes = Shapes(round, size_bytes, np.ones(count, int), np.full(count, pitched))
+    first, second, last = targets = [Target(round, shapes) for _ in range(3)]
+    sent, seen = random_bytes(round, size_bytes), last.expected.copy()
+    if not pageable:
+        sent, seen = (round.pinned(size_bytes, np.uint8, it) for it in (sent, seen))
+    places = [shapes.place(), *(target.places for target in targets)]
+    for target in targets:
+        target.copies(shapes.views(sent, places[0]))
+
+    starts = sent.ctypes.data, first.on_device(lane), second.on_device(lane), seen.ctypes.data
+    kinds = MemoryType.HOST, MemoryType.DEVICE, MemoryType.DEVICE, MemoryType.HOST
+    for hop, name in enumerate(("HtoD", "DtoD", "DtoH")):
+        source, to = (each(starts[n] + places[n].offsets) for n in (hop, hop + 1))
+        width = each(shapes.widths)
+        with lane.repeat(shapes.count):
+            if not pitched:
+                lane.call(f"cuMemcpy{name}Async", to, source, width, lane.stream, waits=pageable)
+                continue
+            fields: dict[str, Argument] = {"WidthInBytes": width, "Height": each(shapes.heights)}
+            for side, n, at in (("src", hop, source), ("dst", hop + 1, to)):
+                fields[side + kinds[n].name.title()] = at
+                fields |= {f"{side}MemoryType": kinds[n], f"{side}Pitch": each(places[n].pitches)}
+            lane.call("cuMemcpy2DAsync", lane.struct(MEMCPY_2D, **fields), lane.stream)
+    first.read_back(lane, starts[1], "a copy to the card")
+    second.read_back(lane, starts[2], "a copy within the card")
+    last.expect(lane, seen, "a copy to the host")
+    lane.wait()
+    yield
+
+
+def room_for_shapes(round: Round[Options]) -> tuple[int, int]:
+    return (16, 64 << 10) if round.gpu.simulated else (SHAPES, SHAPES_BYTES)
+
+
 def span(starts: Array, lengths: Array, size: int) -> Array:
     """For each start and length, which of `size` places lie inside. Those before it wrap round."""
     places = np.arange(size, dtype=np.uint32) - starts.astype(np.uint32)[..., None]
@@ -248,5 +321,7 @@ workload = Workload(
             races=True,
         ),
         Case("dense", "A slot for each memset and one read-back a batch.", dense, races=True),
+        Case("sizes", "Memsets of 1 byte to 18 MiB, at every alignment.", sizes),
+        Case("copy_sizes", "The same for copies: pinned, pageable and 2D.", copy_sizes),
     ],
 )

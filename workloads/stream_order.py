@@ -15,9 +15,11 @@ from stressd.api import (
     Lane,
     Play,
     Round,
+    Status,
     StreamFlag,
     Workload,
     barrier,
+    each,
     option,
     repeat,
     rows,
@@ -27,6 +29,7 @@ from .lib import dataflow
 from .lib.dataflow import MIX, Cells, Place, Program
 
 POISON = 0x5A5A5A5A
+QUERIES = 6  # enough for one of them to come just as a small copy ends
 MIX_NAME = np.frombuffer(MIX.name.encode() + b"\0", np.uint8)
 
 
@@ -36,6 +39,9 @@ class Options:
     streams: int = option(3, "Streams for each lane.", low=2, high=16, simulated=2)
     steps: int = option(48, "Random steps in a web.", low=4, high=512, simulated=12)
     passes: int = option(32, "How often a round runs each web.", low=1, high=256, simulated=2)
+    copies: int = option(
+        1024, "Copies on each stream in `queries` and `ping_pong`.", low=2, high=16384, simulated=8
+    )
 
 
 def priority_range(gpu: Gpu, options: Options) -> range:
@@ -91,6 +97,81 @@ def modules(round: Round[Options]) -> Play:
             lane.wait()
             lane.call("cuModuleUnload", module, undoes=module)
     yield
+
+
+def queries(round: Round[Options]) -> Play:
+    for lane, subject in zip(round.lanes(2), ("Event", "Stream"), strict=True):
+        event = dataflow.new_event(lane)
+        handle = event if subject == "Event" else lane.stream
+        query, synchronize = f"cu{subject}Query", f"cu{subject}Synchronize"
+        awaited, polled = SmallCopies(round, lane), SmallCopies(round, lane)
+        with lane.repeat(round.options.copies):
+            awaited.start(event)
+            awaited.look_after(lane.call(synchronize, handle))
+            lane.call(query, handle)
+            polled.start(event)
+            for _ in range(QUERIES):
+                polled.look_after(
+                    lane.call(query, handle, allow=(Status.SUCCESS, Status.NOT_READY))
+                )
+        lane.wait()
+        lane.call("cuEventDestroy", event, undoes=event)
+    yield
+
+
+class SmallCopies:
+    """One to the host on each pass of a repeat."""
+
+    def __init__(self, round: Round[Options], lane: Lane) -> None:
+        self._round, self._lane, shape = round, lane, (round.options.copies, 16)
+        self._sent = round.pinned(shape, np.uint64, round.rng.integers(1, 1 << 63, shape))
+        self._arriving, self._source = (
+            round.pinned(shape, np.uint64, 0),
+            round.device(self._sent.nbytes),
+        )
+        lane.call("cuMemcpyHtoDAsync", self._source, self._sent, self._sent.nbytes, lane.stream)
+        lane.mark_device(self._source, self._sent.nbytes)
+        round.defer(partial(lane.expect, "a small copy to the host", self._arriving, self._sent))
+
+    def start(self, event: Call) -> None:
+        lane, size_bytes = self._lane, self._sent[0].nbytes
+        source = each(self._source + size_bytes * np.arange(len(self._sent)))
+        lane.call("cuMemcpyDtoHAsync", rows(self._arriving), source, size_bytes, lane.stream)
+        lane.call("cuEventRecord", event, lane.stream)
+
+    def look_after(self, answer: Call) -> None:
+        """If that call says that the copy has finished, the host at once reads its last word."""
+        last = self._sent[:, -1]
+        seen = last.copy()  # so that a look which is not taken is right
+        self._lane.copy(rows(seen), rows(self._arriving[:, -1]), 8, after=answer)
+        what = f"the end of a copy that {answer.function.name} called finished"
+        self._round.defer(partial(self._lane.expect, what, seen, last, checks=0))
+
+
+def ping_pong(round: Round[Options]) -> Play:
+    """Two streams hand one word on. The host is well ahead, so each wait is needed."""
+    (lane,), count = round.lanes(1), round.options.copies
+    word = round.rng.integers(1, 1 << 63, dtype=np.uint64)
+    hosts, cells = round.pinned(count + 1, np.uint64, 0), round.device(8 * count)
+    hosts[0] = word
+    lane.call("cuMemsetD8Async", cells, 0, 8 * count, lane.stream)
+    with (
+        dataflow.side_streams(lane, [0]) as (other,),
+        dataflow.new_events({0: lane}) as events,
+        lane.repeat(count),
+    ):
+        cell = each(cells + 8 * np.arange(count))
+        for name, to, source, here, there in (
+            ("cuMemcpyHtoDAsync", cell, rows(hosts[:-1]), lane.stream, other),
+            ("cuMemcpyDtoHAsync", rows(hosts[1:]), cell, other, lane.stream),
+        ):
+            lane.call(name, to, source, 8, here)
+            lane.call("cuEventRecord", events[0], here)
+            lane.call("cuStreamWaitEvent", there, events[0], 0)
+    lane.wait()
+    lane.mark(hosts)
+    yield
+    lane.expect("the word that two streams handed on", hosts, word, checks=2 * count)
 
 
 @contextmanager
@@ -169,6 +250,8 @@ workload = Workload(
             races=True,
         ),
         Case("churn", "Streams and events are made and destroyed around it.", churn, races=True),
+        Case("queries", "What a query or a wait calls finished must be visible.", queries),
+        Case("ping_pong", "Two streams take turns, each waiting for the other.", ping_pong),
         # Loading and unloading wait for the whole context.
         Case(
             "modules",

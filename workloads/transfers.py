@@ -73,6 +73,7 @@ class State:
     buffers: list[held.Buffer]
     """A source and a target for each lane that copies within the card."""
     context: int
+    source_sum: int
     on_peers: dict[Peer, int] = field(default_factory=dict)
     missed: list[str] = field(default_factory=list)
     covered: set[str] = field(default_factory=set)
@@ -88,7 +89,7 @@ def set_up(gpu: Gpu, options: Options) -> State:
     targets = [pinned(2 * words).reshape(2, words) for _ in range(options.threads)]
     size_bytes = 8 * (words_within(words) + WINDOW_STEP * WINDOWS)
     buffers = [held.Buffer(gpu, size_bytes) for _ in range(4)]
-    state = State(words, source, targets, buffers, gpu.get("cuCtxGetCurrent", OUT))
+    state = State(words, source, targets, buffers, gpu.get("cuCtxGetCurrent", OUT), source.sum())
     state.missed += gpu.peers_missed
     for peer in gpu.peers:
         try:
@@ -130,6 +131,7 @@ def on_device(round: Round[Options]) -> Play:
     words = words_within(round.state.words)
     made = words + WINDOW_STEP * WINDOWS
     for lane in round.lanes(2):
+        lane.afterwards(partial(round.concerns, part="memory"))
         watch = held.Watch(round, lane)
         source, target = round.state.buffers[lane.index :: 2]
         with watch.overwriting(source, 8 * made):
@@ -183,13 +185,27 @@ def copier(lane: Lane, call: str, source: int, words: int) -> Copy:
     return lambda to, offsets: lane.call(call, to, each(source + offsets), 8 * words, lane.stream)
 
 
+def blame_the_link(round: Round[Options], lane: Lane) -> None:
+    """For wrong data, unless the host's own copy of the pattern has changed."""
+
+    def blame() -> None:
+        round.concerns(
+            part="link" if round.state.source.sum() == round.state.source_sum else "host"
+        )
+
+    if lane.index == 0:
+        lane.afterwards(blame)
+
+
 def upload(round: Round[Options], lane: Lane) -> None:
+    blame_the_link(round, lane)
     copy = copier(lane, "cuMemcpyHtoDAsync", round.state.source.ctypes.data, round.state.words)
     copy_and_check(round, lane, "a copy to the card", round.state.words, copy)
 
 
 def download(round: Round[Options], lane: Lane, copies: int) -> None:
     """With two host buffers, so that the lane compares one while the next copy fills the other."""
+    blame_the_link(round, lane)
     state, pairs = round.state, max(copies // 2, 1)
     source, targets = make_on_device(round, lane, state.words), state.targets[lane.index]
     firsts = windows(round, 2 * pairs).reshape(2, pairs)

@@ -1,78 +1,36 @@
-"""Most of the card's memory, written with patterns and read back. A round covers all of it.
+"""Most of the card's memory, written with patterns and read back. A round reads all of it.
 
 Every pass checks what each word holds before it writes, so no flipped bit is erased unseen.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from enum import IntEnum
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from stressd.api import (
-    OUT,
-    Array,
-    Attribute,
-    Case,
-    Gpu,
-    Kernel,
-    Lane,
-    Launch,
-    Play,
-    Round,
-    Skip,
-    Status,
-    Unusable,
-    Workload,
-    each,
-    format_size,
-    option,
-    parse_size,
-    rows,
+from stressd.api import Array, Case, Lane, Play, Round, Skip, Workload, each, option, rows
+
+from .lib import vram_kernels, vram_memory
+from .lib.held import grid_for
+from .lib.vram_kernels import (
+    BLOCK,
+    BLOCK_BYTES,
+    HAMMER,
+    LINE_WORDS,
+    REPORT_WORDS,
+    REREAD,
+    SCATTER,
+    SWEEP,
+    Pattern,
 )
-
-from .lib.held import zero
-
-BLOCK, BLOCK_BYTES = 256, 8 * 2048
-CHUNK_BYTES, CHUNK_BYTES_MIN = 1 << 30, 1 << 26
-ROOM_BYTES, ROOM_FOR_A_PEER_BYTES = 2 << 30, 640 << 20
-CONTEXT_BYTES, DESKTOP_BYTES = 1 << 30, 3 << 30
-RETAINED_SHARE = 1 / 16
-TIMED_BYTES_MIN, TIMED_PASSES_MAX = 1 << 29, 256
-"""A smaller chunk would be timed by its launch, or in the cache."""
-
-
-class Pattern(IntEnum):
-    COUNTING, SOLID, WALKING, RANDOM = range(4)
-
+from .lib.vram_memory import Region
 
 PLAIN, INVERTED = 0, (1 << 64) - 1
-
-
-class Pass(NamedTuple):
-    write: int | None = None
-    """What the pattern is XORed with."""
-    descending: bool = False
-
-
-CHECK = Pass()
-BOTH_WAYS = [Pass(PLAIN), CHECK, Pass(INVERTED), CHECK]
-
-
-def parse_amount(value: object) -> str:
-    """`90%`, `0.9` or a size, as a percentage or a number of bytes."""
-    text = str(value).strip()
-    if text.endswith("%") or (text.replace(".", "", 1).isdecimal() and float(text) <= 1):
-        percent = float(text[:-1]) if text.endswith("%") else 100 * float(text)
-        if not 1 <= percent <= 100:
-            raise ValueError("a share is from 1% to 100%")
-        return f"{percent:g}%"
-    if not 1 << 18 <= (size := parse_size(text)) <= 1 << 44:
-        raise ValueError("expected a share such as 90%, or a size from 256 KiB to 16 TiB")
-    return str(size)
+TIMED_PASSES_MAX = 256
+SCATTER_LAUNCHES = 8
+HAMMER_BYTES, HAMMER_BLOCKS = 64 << 20, 32
+HAMMER_BLOCK = BLOCK_BYTES // (8 * LINE_WORDS)  # a thread for each line of the smallest chunk
 
 
 @dataclass(frozen=True)
@@ -80,152 +38,215 @@ class Options:
     amount: str = option(
         "90%",
         "How much memory to test: a share of what stressd's other workloads leave, or a size.",
-        parse=parse_amount,
+        parse=vram_memory.parse_amount,
         simulated=str(1 << 20),
+    )
+    hammer_reads: int = option(
+        0,
+        "How often `hammer` reads each of its rows. With 0, that case is skipped.",
+        low=0,
+        high=1 << 17,
     )
 
 
-class Region:
-    def __init__(self, chunks: list[range]) -> None:
-        self.chunks, self.size_bytes = chunks, sum(map(len, chunks))
-        self.held = np.full((len(chunks), 3), [Pattern.SOLID, 0, PLAIN], np.uint64)
-        """Each chunk's pattern, key and XOR. Lanes read and update it as they launch, so it is
-        right however early a round was built, and wherever the one before it broke."""
+class Passes:
+    """Passes over a region, whose chunks the lanes share out.
 
+    Each ends before the next begins, so what it reads has long left the caches.
+    """
 
-@dataclass
-class State:
-    asked_bytes: int
-    total_bytes: int
-    swept: Region
-    retained: Region
-    covered: set[Region] = field(default_factory=set)
+    def __init__(self, round: Round[Options], region: Region, lanes: int = 2) -> None:
+        self.round, self.region = round, region
+        self.lanes = round.lanes(min(lanes, len(region.chunks)))
 
+    def write(self, pattern: int, key_at: Callable[[int], int], flip: int, down: bool) -> None:
+        for lane, chunks, held in self.shares(self.region, down=down):
+            new = np.array([(pattern, key_at(chunk.start), flip) for chunk in chunks], np.uint64)
+            self._sweep(lane, chunks, held, new, down=down)
+            lane.barrier()  # or two addresses that reach one cell could miss each other
 
-def set_up(gpu: Gpu, options: Options) -> State:
-    sizes = np.zeros((2, 1), np.uint64)
-    gpu.call("cuMemGetInfo", *sizes)
-    free, total = map(int, sizes.ravel())
-    if gpu.attribute(Attribute.INTEGRATED):  # its memory is the host's, which needs some too
-        available = Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
-        free = total = 1024 * int(available) // 2
-    for_peers = ROOM_FOR_A_PEER_BYTES * len(gpu.peers)
-    room = min(ROOM_BYTES, total // 6) + for_peers
-    if options.amount.endswith("%"):
-        # The share is of what would be free beside nothing but stressd and a desktop.
-        desktop = max(min(DESKTOP_BYTES, total // 4), total // 20)
-        whole = max(free, total - gpu.allocated_bytes - CONTEXT_BYTES - for_peers - desktop)
-        asked = min(int(float(options.amount[:-1]) / 100 * whole), whole - room)
-    else:
-        asked = int(options.amount)
-    wanted = min(asked, free - room) // BLOCK_BYTES * BLOCK_BYTES
+    def check(self, region: Region | None = None) -> None:
+        for lane, chunks, held in self.shares(region or self.region):
+            if chunks:
+                self._sweep(lane, chunks, held, None)
+            lane.barrier()
 
-    retained = allocate(gpu, int(wanted * RETAINED_SHARE))
-    swept = allocate(gpu, wanted - sum(map(len, retained)))
-    if not (swept and retained):
-        for chunk in swept + retained:
-            gpu.call("cuMemFree", chunk.start)
-        raise Unusable(
-            f"only {format_size(free)} of the card's {format_size(total)} is free, which leaves "
-            "nothing to test; free its memory, or leave the workload out: --without vram"
+    def shares(
+        self, region: Region, *, down: bool = False
+    ) -> list[tuple[Lane, list[range], Array]]:
+        order = slice(None, None, -1 if down else 1)
+        parts = ((lane, slice(lane.index, None, len(self.lanes))) for lane in self.lanes)
+        return [(lane, region.chunks[own][order], region.held[own][order]) for lane, own in parts]
+
+    def _sweep(
+        self, lane: Lane, chunks: list[range], held: Array, new: Array | None, down: bool = False
+    ) -> None:
+        starts, sizes = spans(chunks)
+        places, writes = reports(self.round, lane, sizes // 8), new is not None
+        marked = chunks[int(self.round.rng.integers(len(chunks)))]
+        lane.mark_device(marked.start, len(marked))
+        with lane.repeat(len(chunks)):
+            columns = sizes // BLOCK_BYTES, starts, *held.T, *(held if new is None else new).T
+            blocks, *arguments = map(each, columns)
+            launch = lane.launch(SWEEP, blocks, BLOCK, *arguments, writes, down, each(places))
+            if new is not None:
+                lane.copy(rows(held), rows(new), new[0].nbytes, after=launch)
+            rest(lane)
+        if not writes:
+            lane.launch(REREAD, len(chunks), 1, places[0])
+        lane.count(bytes=(1 + writes) * int(sizes.sum()))
+
+    def finish(self) -> Play:
+        """The retained region is read in every round, so that a flip there is soon found too."""
+        state = self.round.state
+        self.check()
+        if self.region is state.swept:
+            self.check(state.retained)
+        yield
+        state.covered.add(self.region)
+        self.round.note(
+            asked_bytes=state.asked_bytes,
+            held_bytes=state.swept.size_bytes + state.retained.size_bytes,
+            covered_bytes=sum(each.size_bytes for each in state.covered),
+            card_bytes=state.total_bytes,
         )
-    if not (gpu.simulated or len(swept[0]) >= TIMED_BYTES_MIN):
-        swept[:0] = allocate_one(gpu, TIMED_BYTES_MIN)
-    zero(gpu, swept + retained)
-    return State(asked, total, Region(swept), Region(retained))
 
 
-def allocate(gpu: Gpu, size_bytes: int) -> list[range]:
-    """In chunks, since one huge allocation can lock a machine up. At least two, for two lanes."""
-    chunks, chunk_bytes = [], min(CHUNK_BYTES, size_bytes // 2 + BLOCK_BYTES - 1)
-    while (size := min(chunk_bytes, size_bytes) // BLOCK_BYTES * BLOCK_BYTES) > 0:
-        if chunk := allocate_one(gpu, size):
-            chunks += chunk
-            size_bytes -= size
-        elif (chunk_bytes := size // 2) < CHUNK_BYTES_MIN:
-            break
-    return chunks
+def spans(chunks: Sequence[range]) -> Array:
+    return np.array([(chunk.start, len(chunk)) for chunk in chunks], np.uint64).T
 
 
-def allocate_one(gpu: Gpu, size_bytes: int) -> list[range]:
-    call = gpu.call("cuMemAlloc", OUT, size_bytes, allow=(Status.SUCCESS, Status.OUT_OF_MEMORY))
-    start = int(call.output[0])
-    return [range(start, start + size_bytes)] if call.status[0] == Status.SUCCESS else []
+def reports(round: Round[Options], lane: Lane, words: Array, *, or_more: bool = False) -> Array:
+    """The address of a report for each launch, which must pass over that many words."""
+    chunks = round.state.swept.chunks + round.state.retained.chunks
+    explain = partial(vram_kernels.report_wrong_words, lane, chunks)
+    report = round.findings(lane, (len(words), REPORT_WORDS), explain)
+
+    def check() -> None:
+        passed = np.minimum(report.found[:, 0], words) if or_more else report.found[:, 0]
+        lane.expect("the words passed over", passed, words)
+
+    round.defer(check)
+    return report.places
+
+
+def rest(lane: Lane) -> None:
+    lane.wait()  # a long queue would hold up every other workload's frees
+    lane.pause_point()
+
+
+def both_ways(passes: Passes, pattern: Pattern, key_at: Callable[[int], int]) -> Play:
+    passes.write(pattern, key_at, PLAIN, down=False)
+    passes.write(pattern, key_at, INVERTED, down=False)
+    yield from passes.finish()
 
 
 def own_address(round: Round[Options]) -> Play:
-    yield from sweep(round, round.state.swept, BOTH_WAYS, Pattern.COUNTING, lambda at: at)
+    yield from both_ways(Passes(round, round.state.swept), Pattern.COUNTING, lambda at: at)
 
 
 def moving_inversions(round: Round[Options]) -> Play:
     classics = [0, 0x5555555555555555, 0x3333333333333333, 0x0F0F0F0F0F0F0F0F]
     word = [*classics, int(round.rng.integers(1 << 63))][round.cover(len(classics) + 1)]
-    passes = [Pass(PLAIN), Pass(INVERTED), Pass(PLAIN, descending=True), CHECK]
-    yield from sweep(round, round.state.swept, passes, Pattern.SOLID, lambda _: word)
+    passes = Passes(round, round.state.swept)
+    for flip, down in ((PLAIN, False), (INVERTED, False), (PLAIN, True)):
+        passes.write(Pattern.SOLID, lambda _: word, flip, down)
+    yield from passes.finish()
 
 
 def walking_bits(round: Round[Options]) -> Play:
     shift = round.cover(64)
-    yield from sweep(round, round.state.swept, BOTH_WAYS, Pattern.WALKING, lambda _: shift)
+    yield from both_ways(Passes(round, round.state.swept), Pattern.WALKING, lambda _: shift)
 
 
 def random(round: Round[Options]) -> Play:
     key = int(round.rng.integers(1 << 62))
-    yield from sweep(round, round.state.swept, BOTH_WAYS, Pattern.RANDOM, lambda at: key + at // 8)
+    yield from both_ways(Passes(round, round.state.swept), Pattern.RANDOM, lambda at: key + at // 8)
 
 
 def retention(round: Round[Options]) -> Play:
-    region, key = round.state.retained, int(round.rng.integers(1 << 62))
-    passes = [CHECK] if region in round.state.covered else BOTH_WAYS
-    yield from sweep(round, region, passes, Pattern.RANDOM, lambda at: key + at // 8)
+    passes, key = Passes(round, round.state.retained), int(round.rng.integers(1 << 62))
+    if passes.region in round.state.covered:
+        yield from passes.finish()
+    else:
+        yield from both_ways(passes, Pattern.RANDOM, lambda at: key + at // 8)
 
 
-def sweep(
-    round: Round[Options],
-    region: Region,
-    passes: Sequence[Pass],
-    pattern: Pattern,
-    key_at: Callable[[int], int],
-) -> Play:
-    """Each pass ends before the next begins, so what it reads has long left the caches."""
-    results = []
-    for lane in round.lanes(min(2, len(region.chunks))):
-        own, held = region.chunks[lane.index :: 2], region.held[lane.index :: 2]
-        table = np.array([(chunk.start, len(chunk) // BLOCK_BYTES) for chunk in own], np.uint64)
-        explain = partial(report_wrong_words, lane, own)
-        report = round.findings(lane, (len(passes), len(own), 6), explain)
-        for step, places in zip(passes, report.places, strict=True):
-            marked = own[int(round.rng.integers(len(own)))]
-            lane.mark_device(marked.start, len(marked))
-            order = slice(None, None, -1 if step.descending else 1)
-            new = np.array([(pattern, key_at(c.start), step.write or 0) for c in own], np.uint64)
-            writes = step.write is not None
-            with lane.repeat(len(own)):
-                start, blocks, *fills = map(each, (*table[order].T, *held[order].T, *new[order].T))
-                how = writes, step.descending, each(places[order])
-                launch = lane.launch(SWEEP, blocks, BLOCK, start, *fills, *how)
-                if writes:
-                    lane.copy(rows(held[order]), rows(new[order]), new[0].nbytes, after=launch)
-                # A long queue would hold up every other workload's frees.
-                lane.wait()
-                lane.pause_point()
-            if not writes:
-                lane.launch(REREAD, len(own), 1, places[0])
-            lane.barrier()  # or two addresses that reach one cell could miss each other
-        results.append((lane, table[:, 1] * BLOCK_BYTES, report.found))
-    yield
-    crossings = sum(1 + (step.write is not None) for step in passes)
-    for lane, sizes, found in results:
-        lane.expect("the words passed over", found[..., 0], sizes // 8, checks=found[..., 0].size)
-        lane.count(bytes=crossings * int(sizes.sum()))
-    state = round.state
-    state.covered.add(region)
-    round.note(
-        asked_bytes=state.asked_bytes,
-        held_bytes=state.swept.size_bytes + state.retained.size_bytes,
-        covered_bytes=sum(each.size_bytes for each in state.covered),
-        card_bytes=state.total_bytes,
-    )
+def modulo_20(round: Round[Options]) -> Play:
+    """Only the first pass writes the lines that are set apart, so a neighbour's write shows."""
+    passes, word = Passes(round, round.state.swept), int(round.rng.integers(1 << 63))
+    pattern = Pattern.MODULO + round.cover(20)
+    for flip in (INVERTED, PLAIN, INVERTED):
+        passes.write(pattern, lambda _: word, flip, down=False)
+    yield from passes.finish()
+
+
+def random_words(round: Round[Options], lanes: int = 2) -> tuple[Passes, int]:
+    """Fills the swept region so that each word follows from its address and the key returned."""
+    passes, key = Passes(round, round.state.swept, lanes), int(round.rng.integers(1 << 62))
+    passes.write(Pattern.RANDOM, lambda at: key + at // 8, PLAIN, down=False)
+    return passes, key
+
+
+def block_move(round: Round[Options]) -> Play:
+    """From the last chunk to the first, each is checked and then copied over the one after it."""
+    passes, _ = random_words(round, lanes=1)
+    ((lane, chunks, held),) = passes.shares(passes.region, down=True)
+    starts, sizes = spans(chunks)
+    places = reports(round, lane, sizes // 8)
+    for part in (slice(1), slice(1, None)) if len(chunks) > 1 else (slice(1),):
+        with lane.repeat(len(starts[part])):
+            blocks, start, *fill = map(
+                each, (sizes[part] // BLOCK_BYTES, starts[part], *held[part].T)
+            )
+            lane.launch(SWEEP, blocks, BLOCK, start, *fill, *fill, False, False, each(places[part]))
+            lane.launch(REREAD, 1, 1, each(places[part]))
+            if part.start:
+                target, size = each(starts[:-1]), each(sizes[:-1])
+                copy = lane.call("cuMemcpyDtoDAsync", target, start, size, lane.stream)
+                lane.copy(rows(held[:-1]), rows(held[1:]), held[0].nbytes, after=copy)
+            rest(lane)
+    lane.count(bytes=int(sizes.sum() + 2 * sizes[:-1].sum()))
+    yield from passes.finish()
+
+
+def random_access(round: Round[Options]) -> Play:
+    passes, key = random_words(round)
+    table, grid = vram_kernels.sealed(passes.region.chunks), grid_for(round)
+    words = np.full(SCATTER_LAUNCHES, vram_kernels.SCATTERED_READS * BLOCK * grid)
+    for lane in passes.lanes:
+        places, table_at = reports(round, lane, words), round.device(table.nbytes)
+        sent = round.pinned(table.shape, np.uint64, table)
+        lane.call("cuMemcpyHtoDAsync", table_at, sent, table.nbytes, lane.stream)
+        with lane.repeat(len(words)):
+            seeds = each(round.rng.integers(1 << 62, size=len(words)))
+            lane.launch(SCATTER, grid, BLOCK, table_at, len(table), key, seeds, each(places))
+            rest(lane)
+        lane.barrier()
+    yield from passes.finish()
+
+
+def hammer(round: Round[Options]) -> Play:
+    """Which rows are neighbours is not published, so it takes many from one small window."""
+    if not (reads := round.options.hammer_reads):
+        raise Skip("it runs only on request: set vram.hammer_reads")
+    if round.gpu.architecture() < 80:
+        raise Skip("it needs compute capability 8.0")
+    passes, key = random_words(round)
+    for lane, chunks, _ in passes.shares(passes.region):
+        starts, sizes = spans(chunks).astype(np.int64)
+        lines = np.minimum(sizes, HAMMER_BYTES) // (8 * LINE_WORDS)
+        starts += 8 * LINE_WORDS * round.rng.integers(sizes // (8 * LINE_WORDS) - lines + 1)
+        blocks = np.minimum(lines // HAMMER_BLOCK, HAMMER_BLOCKS)
+        threads = blocks * HAMMER_BLOCK
+        places = reports(round, lane, LINE_WORDS * threads)
+        with lane.repeat(len(chunks)):
+            window = each(starts), each(lines // threads), reads, key
+            seeds = each(round.rng.integers(1 << 62, size=len(chunks)))
+            lane.launch(HAMMER, each(blocks), HAMMER_BLOCK, *window, seeds, each(places))
+            rest(lane)
+        lane.barrier()
+    yield from passes.finish()
 
 
 def read(round: Round[Options], *, timed: bool) -> Play:
@@ -234,81 +255,27 @@ def read(round: Round[Options], *, timed: bool) -> Play:
     # Copies will do, since no other round runs beside this one.
     due = [pair for it in regions for pair in zip(it.chunks, it.held.tolist(), strict=True)]
     if timed and not round.gpu.simulated:
-        large = [pair for pair in due if len(pair[0]) >= TIMED_BYTES_MIN]
+        large = [pair for pair in due if len(pair[0]) >= vram_memory.TIMED_BYTES_MIN]
         if not (due := large[:TIMED_PASSES_MAX]):
             raise Skip("no chunk of memory is large enough to time")
     chunks, held = zip(*due, strict=True)
-    starts, sizes = np.array([(chunk.start, len(chunk)) for chunk in chunks], np.uint64).T
-    report = round.findings(lane, (1, len(chunks), 6), partial(report_wrong_words, lane, chunks))
+    starts, sizes = spans(chunks)
+    places = reports(round, lane, sizes // 8, or_more=True)  # an injected slowdown repeats them
     with lane.timed(len(chunks), sizes) if timed else lane.repeat(len(chunks)):
         fill = [each(column) for column in np.array(held, np.uint64).T]
-        blocks, places = each(sizes // BLOCK_BYTES), each(report.places[0])
-        lane.launch(SWEEP, blocks, BLOCK, each(starts), *fill, *fill, False, False, places)
-    lane.launch(REREAD, len(chunks), 1, report.address)
+        blocks = each(sizes // BLOCK_BYTES)
+        lane.launch(SWEEP, blocks, BLOCK, each(starts), *fill, *fill, False, False, each(places))
+    lane.launch(REREAD, len(chunks), 1, places[0])
     yield
-    lane.expect("the words passed over", np.minimum(report.found[..., 0], sizes // 8), sizes // 8)
 
-
-def report_wrong_words(lane: Lane, chunks: Sequence[range], report: Array) -> None:
-    for number, chunk_number in np.argwhere(report[..., 1])[:1]:
-        _, _, address, expected, actual, again = map(int, report[number, chunk_number])
-        lane.fail(
-            f"the word at {address:#x}",
-            operation=number,
-            offset=(address - chunks[chunk_number].start) % (1 << 63) // 8,
-            expected=f"{expected:#018x}",
-            actual=f"{actual:#018x}",
-            differing=int(report[..., 1].sum()) % (1 << 63),
-            details={
-                "address": f"{address:#x}",
-                "differing_bits": f"{expected ^ actual:#018x}",
-                "second_read": f"{again:#018x}",
-            },
-        )
-
-
-def words_of(pattern: int, key: int, flip: int, count: int) -> Array:
-    word = np.arange(count, dtype=np.uint64)
-    if pattern == Pattern.RANDOM:
-        x = (key + word) * np.uint64(0x9E3779B97F4A7C15)
-        return np.asarray((x ^ x >> 32) * np.uint64(0xD6E8FEB86659FD93) ^ flip)
-    return np.asarray([key + 8 * word, key + 0 * word, 1 << (key + word) % 64][pattern] ^ flip)
-
-
-def sweep_twin(
-    launch: Launch, at: int, held_pattern: int, held_key: int, held_flip: int,
-    pattern: int, key: int, flip: int, write: int, down: int, out: int,
-) -> None:  # fmt: skip
-    memory = launch.array(at, np.uint64, launch.grid[0] * BLOCK_BYTES // 8)
-    report = launch.array(out, np.uint64, 6)
-    expected = words_of(held_pattern, held_key, held_flip, len(memory))
-    report[0] += len(memory)
-    wrong = np.flatnonzero(memory != expected)
-    for word in wrong[:1].tolist():
-        values = len(wrong), at + 8 * word, expected[word], memory[word], memory[word]
-        report[1:] = np.array(list(map(int, values)), np.uint64)
-    memory[wrong[1:]] = expected[wrong[1:]]
-    if write:
-        memory[:] = words_of(pattern, key, flip, len(memory))
-
-
-def reread_twin(launch: Launch, reports: int) -> None:
-    for report in launch.array(reports, np.uint64, 6 * launch.grid[0]).reshape(-1, 6):
-        if report[1]:
-            word = launch.array(int(report[2]), np.uint64, 1)
-            report[5], word[0] = word[0], report[3]
-
-
-SWEEP = Kernel(Path(__file__).with_suffix(".cu"), "sweep", sweep_twin)
-REREAD = Kernel(SWEEP.source, "reread", reread_twin)
 
 workload = Workload(
     name="vram",
     help="Patterns over most of the card's memory, checked on the device.",
     key_calls=["cuLaunchKernel"],
     options=Options,
-    kernels=[SWEEP, REREAD],
-    set_up=set_up,
+    kernels=vram_kernels.KERNELS,
+    set_up=lambda gpu, options: vram_memory.take(gpu, options.amount),
     set_up_last=True,
     device_bound=True,
     hardware=True,
@@ -328,5 +295,13 @@ workload = Workload(
         Case(
             "retention", "A sixteenth of the memory, written once and re-read all run.", retention
         ),
+        Case(
+            "modulo_20",
+            "Every twentieth cache line stays, while the rest are inverted twice.",
+            modulo_20,
+        ),
+        Case("block_move", "Each chunk is copied over the next.", block_move),
+        Case("random_access", "Words all over the card, in a random order.", random_access),
+        Case("hammer", "Rows are opened again and again, to disturb their neighbours.", hammer),
     ],
 )

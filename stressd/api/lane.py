@@ -13,7 +13,7 @@ from stressd.api.lane_batch import LaneBatch, Timing
 from stressd.common.errors import Skip
 from stressd.gpu.backend import Kernel
 from stressd.gpu.builder import OUT, Argument, Builder
-from stressd.gpu.constants import EventFlag
+from stressd.gpu.constants import EventFlag, FunctionAttribute
 from stressd.gpu.status import ONLY_SUCCESS
 from stressd.gpu.steps import Array, Call, Function
 from stressd.gpu.structs import KERNEL_NODE_PARAMS
@@ -21,6 +21,7 @@ from stressd.model.failure import Failure
 from stressd.model.trace import Difference
 
 _DIFFERENCES_MAX = 256
+_SHARED_BYTES_UNASKED = 48 << 10
 
 
 class Lane(Builder):
@@ -49,18 +50,24 @@ class Lane(Builder):
         stream: Argument = None,
         allow: Sequence[int] = ONLY_SUCCESS,
         function: Argument = None,
+        shared_bytes: int = 0,
     ) -> Call:
         """Launch one of the workload's kernels, by default on this lane's stream.
 
         `function` is the kernel's handle in a module that the round loaded itself.
+        `shared_bytes` is each block's dynamic shared memory, up to all that the card allows.
         """
         loaded = self._function(kernel)
+        handle = loaded if function is None else function
+        if shared_bytes > _SHARED_BYTES_UNASKED:
+            limit = FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self.call("cuFuncSetAttribute", handle, limit, shared_bytes)
         return self.call(
             "cuLaunchKernel",
-            loaded if function is None else function,
+            handle,
             *_three(grid),
             *_three(block),
-            0,
+            shared_bytes,
             self.stream if stream is None else stream,
             self._pointers(arguments),
             None,
@@ -254,7 +261,8 @@ class Lane(Builder):
     ) -> None:
         """Report wrong data that was found by other means than `expect`."""
         details = {k: v if isinstance(v, str) else int(v) for k, v in (details or {}).items()}
-        about = "".join(f"; {key.replace('_', ' ')} {value}" for key, value in details.items())
+        shown = (pair for pair in details.items() if pair[0] not in ("part", "unit"))
+        about = "".join(f"; {key.replace('_', ' ')} {value}" for key, value in shown)
         if not measured:
             self._batch.differences.append(
                 [Difference(int(operation), int(offset), expected, actual)]

@@ -20,7 +20,7 @@ Detail = Literal["off", "on", "all"]
 """Of the latency histograms."""
 _CALLS, _ROUNDS = "stressd_call_duration_seconds", "stressd_round_duration_seconds"
 _BUCKETS: dict[tuple[Detail, str], tuple[int, ...]] = {
-    ("on", _CALLS): (10, 14, 22, 30, 38, 46),
+    ("on", _CALLS): (10, 18, 26, 34, 46),
     ("on", _ROUNDS): (30, 36, 42, 48),
     ("all", _CALLS): (*range(6, 23, 2), *range(26, 55, 4)),
     ("all", _ROUNDS): tuple(range(26, 55, 2)),

@@ -41,6 +41,7 @@ SOURCES = {
     "ContextFlag": ("CU_CTX_", members(driver.CUctx_flags)),
     "DataType": ("CUDA_", members(runtime.cudaDataType)),
     "EventFlag": ("CU_EVENT_", members(driver.CUevent_flags)),
+    "FunctionAttribute": ("CU_FUNC_ATTRIBUTE_", members(driver.CUfunction_attribute)),
     "LocationType": ("CU_MEM_LOCATION_TYPE_", members(driver.CUmemLocationType)),
     "MemoryType": ("CU_MEMORYTYPE_", members(driver.CUmemorytype)),
     "PoolAttribute": ("CU_MEMPOOL_ATTR_", members(driver.CUmemPool_attribute)),

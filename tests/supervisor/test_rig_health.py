@@ -45,7 +45,7 @@ def test_a_memory_test_needs_nearly_all_that_it_asks(trial, held, verdict):
 def test_memory_that_another_process_holds_is_accepted_by_the_line_given(stressd, patched):
     patched(
         """
-        from stressd.workloads import vram
+        from stressd.workloads.lib import vram_memory as vram
         allocate, left = vram.allocate, [3 << 20]
         def scarce(gpu, size):
             chunks = allocate(gpu, min(size, left[0]))

@@ -56,8 +56,10 @@ class Rig:
         defaults = {k: o.default_on(machine) for k, o in options_of(self.workload.options).items()}
         if self.workload.name == "vram" and not context.simulated:
             defaults["amount"] = str(1 << 28)  # so that a round is short
+        if self.workload.name == "vram":
+            defaults["hammer_reads"] = 16  # far too few to disturb a row
         if self.workload.name == "gemm" and not context.simulated:
-            defaults |= {"size": 2048, "products": 4}
+            defaults |= {"size": 2048, "terms": 4096, "products": 4}
         assignment = protocol.Assignment("", defaults | options, {self.case.name: 0})
         self.reporter = Reporter(self.messages.append, context.board, lambda: self.fatal.append(1))
         faults = FaultQueue({}, context, self.reporter)

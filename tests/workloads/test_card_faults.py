@@ -8,11 +8,12 @@ import pytest
 from stressd.api import Attribute, BlasStatus, Status
 from stressd.gpu import loop
 from stressd.gpu.builder import Builder
-from stressd.gpu.inject import replace_call
+from stressd.gpu.inject import plant, replace_call
 from stressd.gpu.sim import SimBackend
 from stressd.gpu.sim.driver import Driver
 from stressd.gpu.sim.memory import Refusal
-from stressd.workloads import gemm, sm_check
+from stressd.workloads import gemm
+from stressd.workloads.lib import sm_chains, sm_storage
 from support.bugs import caught, run, with_twin
 from support.command import until
 from support.rig import EVERY_CASE, Rig, open_context
@@ -196,7 +197,8 @@ def test_a_stuck_bit(case, value):
 
     # Not `caught`: the warm-up is the only time that the retained region holds both values.
     rig = Rig(open_context(SimBackend(with_twin("sweep", stuck))), "vram", case)
-    rig.play()
+    for number in range(1 if case == "retention" else 8):  # some cases write one random value
+        rig.play(number)
     assert {failure.details["differing_bits"] for failure in rig.failures} == {f"{8:#018x}"}
 
 
@@ -264,6 +266,49 @@ def test_a_wrong_bit_is_reported_though_the_round_then_goes_void(context, case):
     assert only_failure(rig).details["address"] == hex(spoilt[0])
 
 
+@pytest.mark.parametrize("case", VRAM_CASES)
+def test_every_round_reads_the_retained_region(case):
+    rig = Rig(context := open_context(), "vram", case)
+    start = rig.play().state.retained.chunks[-1].start
+    context.backend.driver.memory.view(start, 1)[0] ^= 1
+    rig.play(1)
+    assert only_failure(rig).details["address"] == hex(start)
+
+
+def test_a_block_move_that_is_lost():
+    driver = Driver()
+    driver.cuMemcpyDtoDAsync = lambda to, start, size, stream: None
+    caught(driver, "vram", "block_move")
+
+
+@pytest.mark.parametrize(("case", "kernel"), [("random_access", "scatter"), ("hammer", "hammer")])
+def test_a_word_that_is_disturbed_by_accesses_elsewhere(case, kernel):
+    def disturb(twin, launch, *arguments):
+        twin(launch, *arguments)
+        largest = max(
+            launch.memory.blocks, key=lambda at: len(launch.memory.blocks[at]) % (1 << 20)
+        )
+        launch.array(largest, np.uint8, 1)[0] = 0
+
+    assert caught(with_twin(kernel, disturb), "vram", case).details["differing_bits"]
+
+
+def test_the_hammer_runs_only_on_request():
+    rig = Rig(open_context(), "vram", "hammer", hammer_reads=0)
+    assert "vram.hammer_reads" in rig.tally.cases["hammer"].skipped
+
+
+@pytest.mark.parametrize("case", ["to_device", "to_host"])
+def test_a_pattern_that_changed_on_the_host_is_not_blamed_on_the_link(case):
+    rig = Rig(context := open_context(), "transfers", case, threads=1)
+    source = rig.play().state.source
+    rig.play(1, lambda round: plant("corrupt", context, round.batches, round.rng, lambda: None))
+    assert only_failure(rig).details["part"] == "link"
+    source += 1
+    rig.play(2)
+    assert {failure.details["part"] for failure in rig.failures} == {"host"}
+
+
 def test_a_sweep_that_never_ran():
     assert "passed over" in caught(with_twin("sweep", lambda *_: None), "vram", "random").message
 
@@ -278,24 +323,72 @@ def test_the_report_counts_only_memory_that_was_checked():
 def test_a_bad_sm_is_named(field, words):
     def one_bad_sm(twin, launch, *arguments):
         twin(launch, *arguments)
-        launch.array(arguments[-1], np.uint32, 12).view(sm_check.RECORD)[field][1] += 1
+        launch.array(arguments[-1], np.uint32, 12).view(sm_chains.RECORD)[field][1] += 1
 
     failure = caught(with_twin("chains", one_bad_sm), "sm_check", "special")
-    assert (words in failure.message, failure.details) == (True, {"sm": 1, "wrong_sms": 1})
+    assert words in failure.message
+    assert failure.details == {"sm": 1, "wrong_sms": 1, "unit": "special"}
 
 
-@pytest.mark.parametrize("kind", range(len(sm_check.CHAINS)), ids=list(sm_check.CHAINS))
+@pytest.mark.parametrize("case", sm_storage.CHECKS)
+def test_storage_that_garbles_a_good_table_is_blamed_on_its_sm(case):
+    def one_bad_sm(twin, launch, table, words, key, repeats, out):
+        twin(launch, table, words, key, repeats, out)
+        word = launch.array(table, np.uint32, words)[7]
+        launch.array(out, np.uint32, 12)[7:] = 3, 7, word, word ^ 4, word
+
+    failure = caught(with_twin(case, one_bad_sm), "sm_check", case)
+    assert (failure.offset, failure.differing) == (7, 3)
+    assert failure.details == {"sm": 1, "wrong_sms": 1, "unit": case}
+
+
+@pytest.mark.parametrize("case", sm_storage.CHECKS)
+def test_a_table_that_is_wrong_in_memory_is_blamed_on_no_sm(context, case):
+    rig, spoilt = Rig(context, "sm_check", case), []
+
+    def spoil(_round, lane, mark):
+        spoilt.append(mark.address[0] + mark.size_bytes - 4)
+        flip(context, spoilt[0], 5, lane.stream)
+
+    rig.play(0, at_the_mark(spoil))
+    part = "cache" if case == "l2_cache" else "memory"
+    assert only_failure(rig).details == {"part": part, "address": hex(spoilt[0])}
+
+
+@pytest.mark.parametrize(
+    ("capability", "skipped"),
+    [
+        (52, "half bfloat tensor wide_tensor async_copy cluster"),
+        (70, "bfloat tensor wide_tensor async_copy cluster"),
+        (75, "bfloat wide_tensor async_copy cluster"),
+        (89, "cluster"),
+        (120, ""),
+    ],
+)
+def test_each_generation_skips_only_the_units_that_it_lacks(capability, skipped):
+    driver = Driver()
+    driver.attributes[Attribute.COMPUTE_CAPABILITY_MAJOR] = capability // 10
+    driver.attributes[Attribute.COMPUTE_CAPABILITY_MINOR] = capability % 10
+    rig = Rig(open_context(SimBackend(driver)), "sm_check")
+    left_out = [case.name for case in rig.workload.cases if not rig.runner.build(case, 0)]
+    assert (left_out, rig.findings) == (skipped.split(), [])
+
+
+@pytest.mark.parametrize(
+    "kind", range(len(sm_chains.CHAINS)), ids=lambda n: sm_chains.CHAINS[n].name
+)
 def test_an_error_early_in_a_chain_reaches_its_answer(kind):
     inputs = np.random.default_rng(1).integers(1 << 32, size=(4, 256), dtype=np.uint32)
-    answers = sm_check.answers(kind, inputs)
+    answers = sm_chains.answers(kind, inputs)
     for bit in range(32):
         spoilt = inputs.copy()
         spoilt[2, 7 * bit] ^= 1 << bit
-        assert (sm_check.answers(kind, spoilt) != answers).any()
+        assert (sm_chains.answers(kind, spoilt) != answers).any()
 
 
-def test_every_sm_is_reached(context):
-    rig = Rig(context, "sm_check", "integer")
+@pytest.mark.parametrize("case", ["integer", "registers", "shared_memory", "cluster"])
+def test_every_sm_is_reached(context, case):
+    rig = Rig(context, "sm_check", case)
     tally = rig.play().tally
     assert len(tally.covered) == tally.variants == context.attribute(Attribute.MULTIPROCESSOR_COUNT)
 

@@ -105,6 +105,7 @@ def without_host_addresses(*inputs):
 
 
 FIXED = {("vram", "own_address")}
+SET_BY_THE_SEED = {("vram", "retention")}
 SET_BY_THE_ROUND = {("vram", "walking_bits"), ("device_flags", "context")}
 
 
@@ -127,4 +128,5 @@ def test_inputs_follow_from_the_seed_and_round(workload, case):
     first, again, other_seed, other_round = without_host_addresses(*built)
     same = first == again, first == other_seed, first == other_round
     fixed = (workload, case) in FIXED
-    assert same == (True, fixed or (workload, case) in SET_BY_THE_ROUND, fixed)
+    same_each_round = fixed or (workload, case) in SET_BY_THE_SEED
+    assert same == (True, fixed or (workload, case) in SET_BY_THE_ROUND, same_each_round)

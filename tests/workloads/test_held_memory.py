@@ -3,18 +3,17 @@
 import numpy as np
 import pytest
 
-from stressd.api import Status
+from stressd.api import Status, Unusable
 from stressd.gpu.inject import replace_call
 from stressd.gpu.steps import Call, Kind
-from stressd.workloads import vram
-from stressd.workloads.lib import held
+from stressd.workloads.lib import held, vram_memory
 from support.rig import CATALOG, Rig, open_context
 
 GIB = 1 << 30
 
 
 def spans(state):
-    if isinstance(state, vram.State):
+    if isinstance(state, vram_memory.State):
         return state.swept.chunks + state.retained.chunks
     return [range(each.address, each.digests) for each in state.buffers]
 
@@ -125,11 +124,11 @@ class Card:
     ],
 )
 def test_vram_asks_its_share_of_the_whole_card_and_leaves_room(amount, card, asked, got):
-    state = vram.set_up(card, vram.Options(vram.parse_amount(amount)))
+    state = vram_memory.take(card, vram_memory.parse_amount(amount))
     assert (state.asked_bytes / GIB, sum(card.sizes) / GIB) == pytest.approx((asked, got), abs=0.01)
     assert max(card.sizes) <= GIB
 
 
 def test_a_full_card_cannot_be_tested():
-    with pytest.raises(vram.Unusable, match="only 512 MiB of the card's 24 GiB is free"):
-        vram.set_up(Card(0.5, 24), vram.Options("90%"))
+    with pytest.raises(Unusable, match="only 512 MiB of the card's 24 GiB is free"):
+        vram_memory.take(Card(0.5, 24), "90%")

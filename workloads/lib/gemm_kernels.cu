@@ -1,6 +1,6 @@
 // Makes gemm's inputs, works out what their product must be, and checks it.
 //
-// A and B each hold n rows of n inputs, and cell (i, j) of the product, at [j * n + i], is the dot
+// A and B each hold n rows of `terms` inputs, and cell (i, j) of the product, at [j * n + i], is the dot
 // product of A's row i and B's row j. Checksums are keyed sums modulo 2^32. The expected ones come
 // from the keys alone: they read neither the stored inputs nor any floating-point unit.
 typedef unsigned int u32;
@@ -41,8 +41,8 @@ u32 narrow(float x, int exponent_bits, int mantissa_bits) {
 }
 
 // With a limit, whole numbers within it. Without, floats in (-1, 1) with every mantissa bit in use.
-extern "C" __global__ void fill(u32 element, void *matrix, u32 n, u32 key, u32 limit) {
-    for (u32 at = blockIdx.x * blockDim.x + threadIdx.x; at < n * n; at += gridDim.x * blockDim.x) {
+extern "C" __global__ void fill(u32 element, void *matrix, u32 count, u32 key, u32 limit) {
+    for (u32 at = blockIdx.x * blockDim.x + threadIdx.x; at < count; at += gridDim.x * blockDim.x) {
         u32 noise = mix(key + at);
         float x = limit ? (float)input(key, limit, at) : (int)noise * 0x1p-31f;
         switch (element) {
@@ -57,17 +57,17 @@ extern "C" __global__ void fill(u32 element, void *matrix, u32 n, u32 key, u32 l
 }
 
 // sums[k] += the weighted sum of a matrix's column k. The grid's y shares out the rows.
-extern "C" __global__ void weigh(u32 *sums, u32 n, u32 key, u32 limit, u32 weight_key) {
+extern "C" __global__ void weigh(u32 *sums, u32 n, u32 terms, u32 key, u32 limit, u32 weight_key) {
     u32 k = blockIdx.x * blockDim.x + threadIdx.x, sum = 0;
     for (u32 row = blockIdx.y; row < n; row += gridDim.y)
-        sum += weight(weight_key, row) * input(key, limit, row * n + k);
+        sum += weight(weight_key, row) * input(key, limit, row * terms + k);
     atomicAdd(&sums[k], sum);
 }
 
 // products[row] = that row of a matrix, times a vector. A warp takes a row.
-extern "C" __global__ void project(u32 *products, u32 n, u32 key, u32 limit, const u32 *vector) {
+extern "C" __global__ void project(u32 *products, u32 terms, u32 key, u32 limit, const u32 *vector) {
     u32 row = (blockIdx.x * blockDim.x + threadIdx.x) / 32, sum = 0;
-    for (u32 k = threadIdx.x % 32; k < n; k += 32) sum += vector[k] * input(key, limit, row * n + k);
+    for (u32 k = threadIdx.x % 32; k < terms; k += 32) sum += vector[k] * input(key, limit, row * terms + k);
     sum = warp_sum(sum);
     if (threadIdx.x % 32 == 0) products[row] = sum;
 }
@@ -119,7 +119,7 @@ u64 bits_of(u32 element, const void *product, u64 at) {
 // report: wrong rows, wrong columns, a wrong cell's place and bits, and the bits of `sample`.
 extern "C" __global__ void compare(u32 element, const void *product, u32 n, u32 *sums,
                                    const u32 *expected, u32 sign, u32 key_a, u32 key_b, u32 limit,
-                                   u32 sample, u64 *report) {
+                                   u32 terms, u32 sample, u64 *report) {
     __shared__ u32 wrong[2], first_j, first_i;
     if (threadIdx.x == 0) wrong[0] = wrong[1] = 0, first_j = first_i = NONE;
     __syncthreads();
@@ -136,8 +136,8 @@ extern "C" __global__ void compare(u32 element, const void *product, u32 n, u32 
     // With several wrong cells, a wrong row and a wrong column need not cross at one. So look.
     if (own_i != NONE && first_j != NONE) {
         u32 dot = 0;
-        for (u32 k = 0; k < n; k++)
-            dot += input(key_a, limit, own_i * n + k) * input(key_b, limit, first_j * n + k);
+        for (u32 k = 0; k < terms; k++)
+            dot += input(key_a, limit, own_i * terms + k) * input(key_b, limit, first_j * terms + k);
         u64 at = (u64)first_j * n + own_i;
         u32 seen = element == FP64    ? whole(((const double *)product)[at])
                    : element == INT32 ? whole(((const int *)product)[at])

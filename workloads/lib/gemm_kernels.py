@@ -29,8 +29,8 @@ def inputs(key: int, limit: int, indices: Array) -> Array:
     return (mix(key + indices).astype(np.int64) * (2 * limit + 1) >> 32) - limit
 
 
-def matrix_of(key: int, limit: int, n: int) -> Array:
-    return inputs(key, limit, np.arange(n * n)).reshape(n, n)
+def matrix_of(key: int, limit: int, n: int, terms: int) -> Array:
+    return inputs(key, limit, np.arange(n * terms)).reshape(n, terms)
 
 
 def weights_of(key: int, n: int) -> Array:
@@ -44,24 +44,27 @@ def whole(cells: Array) -> Array:
     return np.where(right, values, NOT_WHOLE).astype(np.int64)
 
 
-def fill_twin(launch: Launch, element: int, at: int, n: int, key: int, limit: int) -> None:
-    noise = mix(key + np.arange(n * n)).view(np.int32) / 2**31
-    values = matrix_of(key, limit, n).ravel() if limit else noise
+def fill_twin(launch: Launch, element: int, at: int, count: int, key: int, limit: int) -> None:
+    noise = mix(key + np.arange(count)).view(np.int32) / 2**31
+    values = inputs(key, limit, np.arange(count)) if limit else noise
     if element == Element.BF16:
         values = values.astype(np.float32).view(np.uint32) >> 16
     if element == Element.FP8:
         halves = (values / 256).astype(np.float16).view(np.uint16)
         values = halves >> 8 & 0x80 | halves >> 7 & 0x7F
-    launch.array(at, STORED[Element(element)], n * n)[:] = values
+    launch.array(at, STORED[Element(element)], count)[:] = values
 
 
-def weigh_twin(launch: Launch, at: int, n: int, key: int, limit: int, weight_key: int) -> None:
-    sums = weights_of(weight_key, n) @ matrix_of(key, limit, n)
-    launch.array(at, np.uint32, n)[:] += sums.astype(np.uint32)
+def weigh_twin(
+    launch: Launch, at: int, n: int, terms: int, key: int, limit: int, weight_key: int
+) -> None:
+    sums = weights_of(weight_key, n) @ matrix_of(key, limit, n, terms)
+    launch.array(at, np.uint32, terms)[:] += sums.astype(np.uint32)
 
 
-def project_twin(launch: Launch, at: int, n: int, key: int, limit: int, vector: int) -> None:
-    launch.array(at, np.uint32, n)[:] = matrix_of(key, limit, n) @ launch.array(vector, "u4", n)
+def project_twin(launch: Launch, at: int, terms: int, key: int, limit: int, vector: int) -> None:
+    matrix = matrix_of(key, limit, launch.grid[0] * launch.block[0] // 32, terms)
+    launch.array(at, np.uint32, len(matrix))[:] = matrix @ launch.array(vector, "u4", terms)
 
 
 def checksum_twin(launch: Launch, element: int, at: int, n: int, key: int, sums: int) -> None:
@@ -72,7 +75,7 @@ def checksum_twin(launch: Launch, element: int, at: int, n: int, key: int, sums:
 
 def compare_twin(
     launch: Launch, element: int, at: int, n: int, sums_at: int, expected: int, sign: int,
-    key_a: int, key_b: int, limit: int, sample: int, report: int,
+    key_a: int, key_b: int, limit: int, terms: int, sample: int, report: int,
 ) -> None:  # fmt: skip
     cells, sums = (
         launch.array(at, STORED[Element(element)], n * n),
@@ -81,7 +84,7 @@ def compare_twin(
     wrong = sums != np.uint32(sign & NONE) * launch.array(expected, np.uint32, 2 * n)
     bits, place, sums[:] = cells.view(f"u{cells.itemsize}"), NONE, 0
     for j in np.flatnonzero(wrong[n:])[:1]:
-        dots = matrix_of(key_a, limit, n) @ matrix_of(key_b, limit, n)[j]
+        dots = matrix_of(key_a, limit, n, terms) @ matrix_of(key_b, limit, n, terms)[j]
         differs = whole(cells[j * n : (j + 1) * n]) != (dots if sign == 1 else -dots)
         place = next(iter(j * n + np.flatnonzero(differs & wrong[:n])), NONE)
     found = 0 if place == NONE else bits[place]

@@ -55,6 +55,8 @@ FORMATS = [
 class Plan(NamedTuple):
     format: Format
     n: int
+    terms: int
+    """In each cell's sum."""
     operation: int
     input_layout: int
     output_layout: int
@@ -62,8 +64,12 @@ class Plan(NamedTuple):
     """None if cuBLAS offers none that can be trusted."""
 
     @property
+    def flops(self) -> int:
+        return 2 * self.n * self.n * self.terms
+
+    @property
     def input_bytes(self) -> int:
-        return self.n * self.n * int(STORED[self.format.inputs].itemsize)
+        return self.n * self.terms * int(STORED[self.format.inputs].itemsize)
 
     @property
     def output_bytes(self) -> int:
@@ -78,6 +84,14 @@ def rows_of(gpu: Gpu, format: Format, size: int) -> int:
     return max((size or (8192 if large else 4096)) // divisor // 128, 1) * 128
 
 
+def shape_of(gpu: Gpu, format: Format, size: int, terms: int) -> tuple[int, int]:
+    """By default a fast format has a square product's work, in a quarter as many cells to check."""
+    n = rows_of(gpu, format, size)
+    if size or terms or format.duty < 1:
+        return n, max(terms // 128, 1) * 128 if terms else n
+    return n // 2, 4 * n
+
+
 class Planner:
     def __init__(self, gpu: Gpu, workspace_bytes: int) -> None:
         self._gpu, self.handle = gpu, gpu.get("cublasLtCreate", OUT)
@@ -89,11 +103,11 @@ class Planner:
         )
         gpu.call("cublasLtMatmulPreferenceSetAttribute", self._preference, *limit)
 
-    def plan(self, format: Format, size: int) -> Plan:
-        gpu, n = self._gpu, rows_of(self._gpu, format, size)
+    def plan(self, format: Format, n: int, terms: int) -> Plan:
+        gpu = self._gpu
         inputs, output = (
-            gpu.get("cublasLtMatrixLayoutCreate", OUT, CUDA_TYPES[element], n, n, n)
-            for element in (format.inputs, format.output)
+            gpu.get("cublasLtMatrixLayoutCreate", OUT, CUDA_TYPES[element], rows, n, rows)
+            for element, rows in ((format.inputs, terms), (format.output, n))
         )
         scale = CUDA_TYPES[format.output]
         operation = gpu.get("cublasLtMatmulDescCreate", OUT, format.compute, scale)
@@ -108,7 +122,7 @@ class Planner:
             allow=(BlasStatus.SUCCESS, BlasStatus.NOT_SUPPORTED, BlasStatus.ARCH_MISMATCH),
         )
         algorithm = next(filter(self._is_sound, candidates[: found.output[0]]), None)
-        return Plan(format, n, operation, inputs, output, algorithm)
+        return Plan(format, n, terms, operation, inputs, output, algorithm)
 
     def _is_sound(self, algorithm: Array) -> bool:
         """Before cuBLAS 13.8, algorithm 66 can be wrong if it splits a sum: bug 6580689."""

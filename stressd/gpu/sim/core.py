@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from stressd.gpu.backend import Kernel
-from stressd.gpu.constants import Attribute, CaptureStatus, EventFlag, MemoryType
+from stressd.gpu.constants import Attribute, CaptureStatus, EventFlag, FunctionAttribute, MemoryType
 from stressd.gpu.sim.clock import Clock
 from stressd.gpu.sim.device import Device, SimContext, write
 from stressd.gpu.sim.memory import CAPACITY_BYTES, Memory, Refusal, host_bytes
@@ -65,6 +65,7 @@ class Core(Device):
         self.memory = Memory(on_host=False)
         self.pinned = Memory(on_host=True)
         self.streams: dict[int, Stream] = {}
+        self._shared_bytes_max: dict[int, int] = {}
 
     def stream(self, handle: int) -> Stream:
         """There is no legacy stream: a lane must never use it."""
@@ -280,10 +281,19 @@ class Core(Device):
         loaded.functions.append(self.add_handle(kernel))
         write(out, loaded.functions[-1])
 
+    def cuFuncSetAttribute(self, function: int, attribute: int, value: int) -> None:
+        self.find(function, Kernel)
+        most = self.attributes[Attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN]
+        if attribute != FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES or value > most:
+            raise Refusal(Status.INVALID_VALUE)
+        self._shared_bytes_max[function] = value
+
     def cuLaunchKernel(
         self, function: int, gx: int, gy: int, gz: int, bx: int, by: int, bz: int,
         shared_bytes: int, stream: int, pointers: int, extra: int,
     ) -> None:  # fmt: skip
+        if shared_bytes > self._shared_bytes_max.get(function, 48 << 10):
+            raise Refusal(Status.INVALID_VALUE)
         work = self.launch_work(function, (gx, gy, gz), (bx, by, bz), pointers)
         self.stream(stream).submit(work)
 

@@ -27,6 +27,8 @@ ATTRIBUTES: dict[int, int] = {
     Attribute.CLOCK_RATE: 2_000_000,
     Attribute.MEMORY_CLOCK_RATE: 2_500_000,
     Attribute.GLOBAL_MEMORY_BUS_WIDTH: 2048,
+    Attribute.L2_CACHE_SIZE: 1 << 16,
+    Attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: 1 << 16,
     Attribute.INTEGRATED: 0,
     Attribute.COMPUTE_MODE: ComputeMode.DEFAULT,
     Attribute.SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO: 2,
