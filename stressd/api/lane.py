@@ -1,6 +1,7 @@
 """A lane: one thread's calls in one round, and what it must find afterwards."""
 
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -33,12 +34,14 @@ class Lane(Builder):
         resolve: Callable[[str], Function],
         kernels: Mapping[Kernel, int],
         pause: Callable[[], bool] | None = None,
+        pause_after: Call | None = None,
     ) -> None:
         super().__init__(batch, resolve)
         self.index = batch.index
         self.stream = batch.stream
         """A non-blocking stream of this lane's own."""
         self._sleeping_event, self._kernels, self._pause = sleeping_event, kernels, pause
+        self._pause_after = pause_after
 
     def launch(
         self,
@@ -123,15 +126,17 @@ class Lane(Builder):
                 self.release("cuEventDestroy", event)
 
     def pause_point(self) -> None:
-        """Under a pulsed load, sleep here while the load is off. That is at most 9 s."""
+        """Sleep here while the load is switched off. That is at most 9 s."""
+        if not (pause := self._pause):
+            return
+        batch = weakref.proxy(self._batch)  # it holds `sleep`, and a cycle would be freed late
 
         def sleep(_: int) -> None:
             start_ns = time.monotonic_ns()
-            if self._pause and self._pause():
-                self._batch.paused_ns += time.monotonic_ns() - start_ns
+            if pause():
+                batch.paused_ns += time.monotonic_ns() - start_ns
 
-        if self._pause:
-            self.run_on_host(sleep)
+        self.run_on_host(sleep, after=self._pause_after)
 
     def mark(self, data: Array) -> None:
         """Say that host data is complete here, and that every element of it will be checked."""

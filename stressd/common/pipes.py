@@ -26,9 +26,14 @@ class Commands:
 
     def __init__(self) -> None:
         self.stop = threading.Event()
+        self.duty = 1.0
+        """From the latest `duty` command. Those have no answer, and are not queued."""
         self._waiting = queue.SimpleQueue[str]()  # the supervisor awaits each answer
 
     def put(self, command: str) -> None:
+        if command.startswith("duty "):
+            self.duty = float(command.removeprefix("duty "))
+            return
         if command == "stop":
             self.stop.set()
         self._waiting.put(command)

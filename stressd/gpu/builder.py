@@ -152,19 +152,26 @@ class Builder:
         if after is not None:
             step.always, step.guard = True, (after.records_address, self._stride(after), 0)
 
-    def run_on_host(self, function: Callable[[int], None]) -> None:
-        """Call a function here, with the number of the pass. It takes the GIL, so do so rarely."""
+    def run_on_host(self, function: Callable[[int], None], *, after: Call | None = None) -> None:
+        """Call a function here, with the number of the pass. It takes the GIL, so do so rarely.
+
+        With `after`, the step is skipped, at no cost, unless that call has succeeded.
+        """
+        errors = self._batch.host_errors
 
         def guarded(index: int) -> None:
             try:
                 function(index)
             except Exception as error:  # ctypes would swallow it
-                self._batch.host_errors.append(error)
+                errors.append(error)
 
         self._batch.borrowed.append(callback := _HOST_FUNCTION(guarded))
-        address = ctypes.cast(callback, ctypes.c_void_p).value or 0
+        address = ctypes.c_void_p.from_buffer(callback).value or 0  # `cast` would make a cycle
         index = each(np.arange(self._passes)) if self._passes else 0
-        self._add(Kind.HOST_CALL, Function("host", address, 0), (index,))
+        step = self._add(Kind.HOST_CALL, Function("host", address, 0), (index,))
+        if after is not None:
+            self._batch.borrowed.append(after)
+            step.guard = (after.records_address, self._stride(after), 0)
 
     def barrier(self) -> None:
         """Wait for every other lane of the round. If they do not come, the round is void."""

@@ -2,8 +2,8 @@
 
 The supervisor writes one order to the worker's standard input, and later commands, one to a line:
 `stop`; to a health monitor, `read`; and to a worker under load, `rest`, then `measure NAME` any
-number of times, then `resume`. End-of-file there means that the supervisor is gone, and the worker
-exits at once.
+number of times, then `resume`. Under a power target, `duty SHARE` may come at any time. End-of-file
+there means that the supervisor is gone, and the worker exits at once.
 """
 
 from typing import Annotated, Any, Literal
@@ -52,6 +52,10 @@ class PulsedLoad(Struct):
     duty: float
 
 
+Pulse = PulsedLoad | Literal["sweep", "target"]
+"""For a power target, `duty` commands say for how much of the time the load is on."""
+
+
 class Replay(Struct):
     workload: str
     """Its assignment has one case, and the round's number. Any others soak beside it."""
@@ -65,7 +69,7 @@ class Soak(Struct, tag=True):
     workloads: dict[str, Assignment]
     faults: dict[int, Fault]
     """Those still to come on this GPU, by their place in its `injections`."""
-    pulse: PulsedLoad | None = None
+    pulse: Pulse | None = None
     peers: dict[str, int] = {}
     """The other GPUs that the worker may see: nvidia-smi's index, by UUID."""
     window_seconds: float = 60

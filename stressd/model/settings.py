@@ -26,6 +26,9 @@ from stressd.model.health.limits import HealthSettings
 BACKENDS = "cuda", "sim", "auto"
 LOG_FORMATS = "auto", "console", "json"
 DEFAULT_ADDRESS = parsers.Address("127.0.0.1", 19400)
+SWEEP_PERIODS_MS = 128, 64, 32, 16, 8
+SWEEP_FACT = "load_steps"
+"""The fact in which a workload lists the periods that it paused in, each as `8 ms`."""
 _DAY = 86400
 
 OnReload = Literal["in_place", "new_run", "restart"]
@@ -48,6 +51,8 @@ class PulseSettings:
         None, "Switch the load on and off with this period, on every GPU at once.",
         low=0.02, high=10, parse=parse_duration)
     duty: float = option(0.5, "The share of each period under load.", low=0.1, high=0.95)
+    sweep: bool = option(
+        False, "Add a short burst of load steps every 6 s, at five frequencies in turn.")
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,9 @@ class Settings:
     with_: tuple[str, ...] = option((), "Workloads to add to those.", parse=parsers.parse_names)
     without: tuple[str, ...] = option(
         (), "Workloads to leave out of those.", parse=parsers.parse_names)
+    target_watts: float | None = option(
+        None, "Hold each GPU at this mean power. By default, it draws all that it can.",
+        low=1, high=5000)
     gpus: tuple[str, ...] = option(
         (), "The GPUs to test, by nvidia-smi index, range or UUID. By default, all.",
         parse=parsers.parse_gpus)

@@ -35,7 +35,7 @@ def main(pipe: int) -> NoReturn:
         write(msgspec.json.encode(message))
 
     try:
-        sensor = _open(order.task, order.simulated)
+        sensor = _open(order.task, order.simulated, commands)
         sensor = Faulty(sensor, order.task.faults, lambda key: send(protocol.Injected(key)))
         # A simulated card's address could be a real one's.
         _watch(sensor, None if order.simulated else _open_log(sensor), send, commands)
@@ -52,10 +52,12 @@ def main(pipe: int) -> NoReturn:
     os._exit(0)
 
 
-def _open(watch: protocol.Watch, simulated: protocol.SimulatedRig | None) -> Sensor:
+def _open(
+    watch: protocol.Watch, simulated: protocol.SimulatedRig | None, commands: pipes.Commands
+) -> Sensor:
     gpu = watch.gpu
     if simulated and not simulated.system_nvml:
-        return SimulatedSensor(gpu.index, gpu.uuid)
+        return SimulatedSensor(gpu.index, gpu.uuid, lambda: commands.duty)
     from stressd.monitor.nvml import NvmlSensor
 
     # A MIG instance has the health of the board that it is on.

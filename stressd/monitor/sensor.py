@@ -9,6 +9,7 @@ from stressd.model.health.history import Nameplate, Sample
 from stressd.model.health.readings import ERRORS, FLAG, READINGS, SLOWDOWNS
 
 _INJECTED_XID = 48
+_IDLE_WATTS, _LIMIT_WATTS = 20, 100
 
 
 class Refused(Exception):
@@ -29,18 +30,21 @@ class Sensor(Protocol):
 
 
 class SimulatedSensor:
-    """A healthy card at its power cap. The figures are made up, and follow no load."""
+    """A healthy card at its power cap. The figures are made up, and follow only a target's duty."""
 
     pci_address = ""
 
-    def __init__(self, index: int, uuid: str) -> None:
-        self._index, self._uuid, self._started = index, uuid, time.monotonic()
+    def __init__(self, index: int, uuid: str, duty: Callable[[], float] = lambda: 1) -> None:
+        self._index, self._uuid, self._duty = index, uuid, duty
+        self._read_at, self._joules = time.monotonic(), 0.0
 
     def nameplate(self) -> Nameplate:
         serial = f"SIM{self._uuid[-8:]}"
         return Nameplate(serial=serial, part_number="simulated", vbios="simulated", hears_xids=True)
 
     def read(self, *, everything: bool = False) -> Sample:
+        now, watts = time.monotonic(), _IDLE_WATTS + (_LIMIT_WATTS - _IDLE_WATTS) * self._duty()
+        self._read_at, self._joules = now, self._joules + watts * (now - self._read_at)
         values: dict[str, float] = {
             # Only for these units is 0 sure to mean that nothing is wrong.
             **{k: 0 for k, each in READINGS.items() if each.topic and each.unit in (ERRORS, FLAG)},
@@ -49,8 +53,9 @@ class SimulatedSensor:
             "temperature_celsius": 60 + self._index % 8,
             "temperature_limit_celsius": 87,
             "temperature_margin_celsius": 27 - self._index % 8,
-            **dict.fromkeys(("power_watts", "power_limit_watts", "default_power_limit_watts"), 100),
-            "energy_joules": 100 * (time.monotonic() - self._started),
+            **dict.fromkeys(("power_limit_watts", "default_power_limit_watts"), _LIMIT_WATTS),
+            "power_watts": watts,
+            "energy_joules": self._joules,
             "sm_clock_hertz": 1e9,
             "memory_clock_hertz": 2e9,
             "slowdowns": SLOWDOWNS["power_cap"],

@@ -24,6 +24,8 @@ _SERVICE_DEFAULTS = {"profile": "driver", "status_interval_seconds": 600.0}
 _CASES = Option((), "The cases to run. By default, all.", parse=parse_names)
 _DUTY = Option(1.0, "The share of the time to run for.", low=0.001, high=1, type=float)
 _TABLES = (*TABLES, "expect")
+_TARGET_SECONDS_MIN = 15
+"""For the power to settle, and then be judged."""
 _XID = re.compile(r"xid_[1-9][0-9]{0,2}")
 
 
@@ -67,16 +69,19 @@ def load_settings(
     added = tuple(catalog.targets) if values.get("with") == ("all",) else values.get("with", ())
     # What a profile says of its workloads balances its own mix, and would hold back a smaller one.
     whole = set(profile["workloads"]) <= {*named, *added}
-    values = {
-        key: value for key, value in profile.items() if whole or key in core_options()
-    } | values
+    values = {key: value for key, value in profile.items() if whole or key in FIELDS} | values
 
     without = values.get("without", ())
     values["workloads"] = tuple(n for n in dict.fromkeys([*named, *added]) if n not in without)
     if not values["workloads"] or without == ("all",):
         raise UsageError("`without` leaves no workload to run")
     selections = {name: _select(name, values, catalog) for name in values["workloads"]}
-    if "pulse.period_seconds" in values or not all(
+    _check_target(values, selections)
+    switched = "pulse.period_seconds" in values or "target_watts" in values
+    if switched or not any(each.workload.hardware for each in selections.values()):
+        values["pulse.sweep"] = False
+    switched |= values.get("pulse.sweep", False) != profile.get("pulse.sweep", False)
+    if switched or not all(
         name in selections and _same_load(selections[name], _select(name, profile, catalog))
         for name in profile["workloads"]
     ):
@@ -129,6 +134,7 @@ def _convert(
             entries: list[tuple[tuple[str, ...], object]] = [(path, value)]
             if isinstance(value, dict) and (table := plain_key(outer)) not in core_options():
                 if table not in _TABLES and table not in catalog.targets:
+                    _refuse_profile_table(table)
                     raise unknown("table", outer, [*_TABLES, *catalog.targets])
                 entries = list(_entries(outer, value, [*_TABLES, *catalog.targets]))
             for path, item in entries:
@@ -177,6 +183,8 @@ def _find(key: str, catalog: Catalog) -> Option:
         options |= workload_options(table, catalog)
     if key in options:
         return options[key]
+    if "." in key:
+        _refuse_profile_table(table)
     if (bare := key.partition(".")[2]) in core_options():
         raise UsageError(f"unknown setting {key!r}; {bare!r} belongs above the first [table]")
     for name in catalog.targets:
@@ -185,6 +193,14 @@ def _find(key: str, catalog: Catalog) -> Option:
         except UsageError:
             continue  # a broken plug-in has no keys to suggest
     raise unknown("setting", key, options)
+
+
+def _refuse_profile_table(table: str) -> None:
+    if table in profiles():
+        raise UsageError(
+            f"{table} is a profile, and has no settings of its own; give them without its name, "
+            f"as in `--profile {table} --set target_watts=400`"
+        )
 
 
 def _table(name: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -203,6 +219,17 @@ def _same_load(ours: Selection, theirs: Selection) -> bool:
     defaults = {key: each.default for key, each in options_of(ours.workload.options).items()}
     own, other = ((set(it.cases), it.duty, defaults | dict(it.options)) for it in (ours, theirs))
     return own == other
+
+
+def _check_target(values: Mapping[str, Any], selections: Mapping[str, Selection]) -> None:
+    if "target_watts" not in values:
+        return
+    if "pulse.period_seconds" in values:
+        raise UsageError("target_watts and pulse.period_seconds both switch the load; give one")
+    if not any(each.workload.hardware for each in selections.values()):
+        raise UsageError("target_watts needs a hardware workload, such as gemm, to switch")
+    if values.get("duration", _TARGET_SECONDS_MIN) < _TARGET_SECONDS_MIN:
+        raise UsageError(f"target_watts needs a duration of at least {_TARGET_SECONDS_MIN} s")
 
 
 def _check_speeds(selections: Mapping[str, Selection]) -> None:

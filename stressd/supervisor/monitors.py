@@ -19,6 +19,7 @@ from stressd.model.health.rules import RULES
 from stressd.model.health.summary import Xid
 from stressd.supervisor.child import Child, ProtocolError
 from stressd.supervisor.gpu_state import GpuState
+from stressd.supervisor.power_target import PowerTarget
 from stressd.supervisor.restart_policy import RestartPolicy
 from stressd.supervisor.run import Run
 from stressd.supervisor.stop import Stop
@@ -50,6 +51,8 @@ class HealthMonitor:
         self._looked = trio.Event()
         self._read_at: float | None = None
         self._shared_at, self._given_up = -math.inf, False
+        watts = run.settings.target_watts
+        self._target, self._off_target = PowerTarget(watts) if watts else None, False
 
     async def run(self, watchdog: Watchdog) -> None:
         """Returns after the stop, once the card has had a last look, or if it cannot be watched."""
@@ -95,6 +98,10 @@ class HealthMonitor:
         health, hardware = self.gpu.health, self.card.policy.hardware
         if hardware and health.first and not _VITAL & {*health.first, *health.unreadable}:
             self._unwatched("NVML reports none of its temperature, slowdowns and ECC errors")
+        # A run that was cut short cannot pass, and has said why.
+        whole = self._run.load_seconds >= (self._run.settings.duration or 0)
+        if self._target and had_load and whole:
+            self._weigh_target(self._target.conclude())
         self.enter(self.judge.conclude())
 
     async def _run_monitor(self, heartbeat: Heartbeat) -> bool:
@@ -166,6 +173,20 @@ class HealthMonitor:
         self.gpu.health.add(sample, time.time(), seconds, loaded=self.card.working)
         self.enter(self.judge.examine())
         self._weigh_unexplained_xids(now - _LOG_SECONDS)
+        if self._target:
+            self._hold_target(self._target, now)
+
+    def _hold_target(self, target: PowerTarget, now: float) -> None:
+        self._weigh_target(target.observe(self.gpu.health.values, now, loaded=self.card.working))
+        # Each time, for a worker that has only just started. A simulated sensor follows it too.
+        sensor = self._child if self._run.so_far.simulated else None
+        for child in filter(None, (self._run.workers.get(self.gpu), sensor)):
+            child.send(f"duty {target.duty:.4f}")
+
+    def _weigh_target(self, breach: Breach | None) -> None:
+        if breach and not self._off_target:
+            self._off_target = True
+            self.weigh(breach)
 
     def _weigh_unexplained_xids(self, raised_by: float) -> None:
         for code in self._merger.of_unknown_severity(raised_by):

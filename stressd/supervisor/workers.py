@@ -159,9 +159,7 @@ class WorkerManager:
                 self._settings.health.latency_ceiling_seconds,
             )
         faults = self._gpu.faults_to_come(self._run.load_seconds, WORKER_FAULTS)
-        seed, period = self._run.so_far.seed, self._settings.pulse.period_seconds
-        pulse = protocol.PulsedLoad(period, self._settings.pulse.duty) if period else None
-        uuid = self._gpu.identity.uuid
+        seed, uuid = self._run.so_far.seed, self._gpu.identity.uuid
         self._peer_indices = (peers := self._peers()).values()
         return protocol.Soak(
             uuid,
@@ -169,10 +167,16 @@ class WorkerManager:
             self._machine.cores,
             workloads,
             faults,
-            pulse,
+            self._pulse(),
             peers,
             self._settings.window_seconds,
         )
+
+    def _pulse(self) -> protocol.Pulse | None:
+        pulse = self._settings.pulse
+        if pulse.period_seconds:
+            return protocol.PulsedLoad(pulse.period_seconds, pulse.duty)
+        return "target" if self._settings.target_watts else "sweep" if pulse.sweep else None
 
     def _peers(self) -> dict[str, int]:
         """The next half of the ring of GPUs: each pair is covered, with the fewest contexts."""

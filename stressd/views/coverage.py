@@ -6,10 +6,12 @@ from stressd.common.durations import format_duration
 from stressd.common.sizes import format_size
 from stressd.common.text import counted, literal
 from stressd.model.report import Gpu, Report, Workload
+from stressd.model.settings import SWEEP_FACT, SWEEP_PERIODS_MS
 from stressd.model.verdict import gap, unproven
 
 _GAP_NOTED_SECONDS = 5
 _FACTS_MISSED = {"peers_missed"}
+_FACTS_APART = {*_FACTS_MISSED, SWEEP_FACT}
 
 
 def covered(report: Report, *, whole: bool = True) -> list[str]:
@@ -30,6 +32,8 @@ def not_covered(report: Report) -> list[str]:
         notes.append(f"This was rebuilt from the run's record, which does not say {gaps}")
     if report.unreadable_lines:
         notes.append(f"{counted(report.unreadable_lines, 'line')} of the record could not be read")
+    if report.config.pulse.sweep and not report.from_record:
+        notes += _merged(report, lambda gpu: _load_steps(gpu, made=False))
     return notes + _merged(report, _not_covered)
 
 
@@ -62,9 +66,17 @@ def _covered(gpu: Gpu) -> Iterator[str]:
 
 def _facts(gpu: Gpu) -> Iterator[str]:
     for name, workload in gpu.workloads.items():
-        facts = [_fact(key, it) for key, it in workload.facts.items() if key not in _FACTS_MISSED]
+        facts = [_fact(key, it) for key, it in workload.facts.items() if key not in _FACTS_APART]
         if facts:
             yield f"{name}: {', '.join(facts)}"
+    yield from _load_steps(gpu, made=True)
+
+
+def _load_steps(gpu: Gpu, *, made: bool) -> Iterator[str]:
+    lists = [it for w in gpu.workloads.values() if isinstance(it := w.facts.get(SWEEP_FACT), list)]
+    every = (f"{ms} ms" for ms in SWEEP_PERIODS_MS)
+    if periods := [each for each in every if any(each in it for it in lists) == made]:
+        yield f"Load steps with a period of {', '.join(periods)}"
 
 
 def _fact(key: str, value: object) -> str:

@@ -34,6 +34,8 @@ class Shared:
     kernels: dict[Kernel, int]
     ceiling_seconds: float | None = None
     pause: Callable[[], bool] | None = None
+    pause_after: Call | None = None
+    """If there is one, `pause` is called only while its record shows success."""
     state: Any = None
 
 
@@ -84,11 +86,11 @@ class LiveRound:
         if self.batches:
             raise ValueError("a round asks for its lanes once")
         context, kernels = self._shared.context, self._shared.kernels
-        lanes = []
+        lanes, pausing = [], (self._shared.pause, self._shared.pause_after)
         for thread in self._shared.pool.take(count):
             self.batches.append(batch := LaneBatch(thread.index, thread.stream))
             event = thread.event if context.oversubscribed else None
-            lanes.append(Lane(batch, event, context.function, kernels, self._shared.pause))
+            lanes.append(Lane(batch, event, context.function, kernels, *pausing))
         return lanes
 
     def pinned(self, shape: int | tuple[int, ...], dtype: DTypeLike, fill: ArrayLike) -> Array:

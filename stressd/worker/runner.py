@@ -25,6 +25,7 @@ from stressd.worker.pacer import Pacer
 from stressd.worker.reporter import Reporter
 from stressd.worker.rotation import Rotation
 from stressd.worker.rounds import LiveRound, Shared
+from stressd.worker.switching import Switching
 from stressd.worker.thread_pool import ThreadPool
 from stressd.worker.tracing import trace_of
 
@@ -43,7 +44,7 @@ class Runner:
         context: Context,
         reporter: Reporter,
         faults: FaultQueue,
-        pulse: protocol.PulsedLoad | None = None,
+        pulse: Switching | None = None,
     ) -> None:
         self._name = name = workload.name
         self.context, self._reporter, self.faults = context, reporter, faults
@@ -52,6 +53,9 @@ class Runner:
         self._shared = Shared(
             workload, options, seed, context, pool, {}, assignment.ceiling_seconds
         )
+        if pulse and pulse.hardware_only and not workload.hardware:
+            pulse = None
+        self._shared.pause_after = pulse.near_burst if pulse else None
         self._pacer = Pacer(assignment.duty, pulse)
         self._rotation = Rotation(workload.cases, assignment.first_rounds)
         self._arenas = [(Arena(context, pinned=True), Arena(context, pinned=False)) for _ in "ab"]
@@ -232,7 +236,9 @@ class Runner:
         call = round.longest_call()
         if call and call.seconds >= protocol.STALL_SECONDS:
             self._reporter.send(protocol.Stalled(call))
-        held_back = round.delay_ns or any(lane.paused_ns for lane in round.batches)
+        # A sweep's pauses are far too short to void a round.
+        paused = not self._pacer.sweeps and any(lane.paused_ns for lane in round.batches)
+        held_back = round.delay_ns or paused
         excused = held_back and not (call and call.seconds > _HELD_BACK_CALL_SECONDS_MAX)
         if round.tally.void_rounds and not excused:
             self._reporter.send(protocol.Voided(self._name, round.case.name))
@@ -267,7 +273,9 @@ class Runner:
             for deviation in lane.deviations:
                 self._reporter.fail(deviation, deviation=True, **round.place)
         if round.counted:
-            self._reporter.note(self._name, round.facts if round.clean else {})
+            self._reporter.note(
+                self._name, round.facts | self._pacer.facts() if round.clean else {}
+            )
             self._reporter.count(self._name, round.case.name, round.tally, round.duration_ns)
 
     def report_problem(self, message: str) -> None:

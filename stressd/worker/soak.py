@@ -12,7 +12,7 @@ from stressd.common.pipes import Commands
 from stressd.gpu.context import Context
 from stressd.model import protocol
 from stressd.settings.catalog import Catalog
-from stressd.worker import measuring, self_test, tuning
+from stressd.worker import measuring, self_test, switching, tuning
 from stressd.worker.faults import FaultQueue
 from stressd.worker.replay import replay_round
 from stressd.worker.reporter import Reporter
@@ -29,6 +29,7 @@ def soak(context: Context, order: protocol.Soak, reporter: Reporter, commands: C
     context.open_peers(order.peers)
     catalog = Catalog({name: assignment.target for name, assignment in order.workloads.items()})
     faults = FaultQueue(order.faults, context, reporter)
+    pulse = switching.start(order.pulse, commands)
 
     def prepare(runner: Runner) -> bool:
         name, ready = runner.workload.name, runner.prepare()
@@ -39,7 +40,7 @@ def soak(context: Context, order: protocol.Soak, reporter: Reporter, commands: C
     # One thread for each runner, and always the same one: the context is current on it.
     threads = {
         Runner(
-            catalog.load(name), assignment, order.seed, context, reporter, faults, order.pulse
+            catalog.load(name), assignment, order.seed, context, reporter, faults, pulse
         ): futures.ThreadPoolExecutor(1)
         for name, assignment in order.workloads.items()
     }

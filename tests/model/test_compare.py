@@ -117,6 +117,7 @@ def test_seeds_paths_ports_durations_and_drivers_may_differ():
     before, after = timed(1), timed(2, steps=70, step_seconds=64)
     after["settings"] |= {"seed": 2, "report": "/b", "state_dir": "/c", "listen": "off"}
     after["settings"] |= {"workloads": ["memset", "gemm"], "pulse": {"duty": 0.3}}
+    after["settings"]["pulse"]["sweep"], before["settings"]["pulse"] = False, {}
     after["versions"]["driver"] = "999"
     assert compared(before, after).result == "unchanged"
 
@@ -151,6 +152,8 @@ def limited(watts):
     [
         (with_settings(memset={"threads": 2}), "memset.threads was null before, and 2"),
         (with_settings(pulse={"period_seconds": 1}), "pulse.period_seconds"),
+        (with_settings(pulse={"sweep": True}), "pulse.sweep"),
+        (with_settings(target_watts=400), "target_watts"),
         (with_settings(not_yet_invented=1), "not_yet_invented"),
         (on_card(name="Other"), "the model was Card"),
         (on_card(timeline=None), "no timeline"),

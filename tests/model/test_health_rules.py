@@ -32,7 +32,7 @@ from support.watched import each, remedy, since
 
 NOT_FROM_READINGS = {
     *("below_floor", "slow_card", "speed_unproven", *(f"expect_{name}" for name in MEASURES)),
-    *("memory_untested", "stalled_call", "void_round", "no_overlap"),
+    *("memory_untested", "stalled_call", "void_round", "no_overlap", "target_missed"),
     *("device_memory_leak", "descriptor_leak", "host_memory_leak"),
     *("latency_drift", "throughput_drift", "latency_ceiling"),
     "expect_gpus",

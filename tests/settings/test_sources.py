@@ -139,6 +139,8 @@ MISTAKES = {
     "vram.duty=0": "the least allowed is 0.001",
     "health.warn=termal_slowdown": "the nearest is 'thermal_slowdown'",
     "pulse.period_seconds=1m": "the most allowed is 10",
+    "thermal.target_watts=400": "`--profile thermal --set target_watts=400`",
+    "target_watts=0": "the least allowed is 1",
     "inject=xid:workload=gemm": "belongs to a GPU",
     "with=gem": "unknown workload 'gem'; the nearest is 'gemm'",
     "with=all,gemm": "unknown workload 'all'",
@@ -303,12 +305,36 @@ def test_every_way_to_ask_for_the_burn_in_gets_its_tuning_and_its_name(assignmen
         ["vram.amount=10%"],
         ["gemm.cases=bf16"],
         ["pulse.period_seconds=1"],
+        ["pulse.sweep=false"],
+        ["profile=thermal", "pulse.sweep=true"],
+        ["profile=thermal", "target_watts=400"],
         ["profile=thermal", "workloads=vram"],
         ["service=true", "workloads=memset"],
     ],
 )
 def test_a_profile_whose_load_is_not_run_is_not_named(assignments):
     assert load(*assignments).profile is None
+
+
+def test_the_sweep_comes_with_the_burn_ins_tuning_and_gives_way_to_other_switching():
+    on = ["seed=1", "profile=quick", "without=vram", "workloads=all"]
+    off = ["workloads=gemm", "profile=thermal", "pulse.period_seconds=1", "target_watts=400"]
+    assert [each for each in on + off if load(each).pulse.sweep] == on
+    assert load("workloads=gemm", "pulse.sweep=true").pulse.sweep
+    assert not load("profile=driver", "pulse.sweep=true").pulse.sweep
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        ("profile=driver", "needs a hardware workload"),
+        ("pulse.period_seconds=1", "give one"),
+        ("duration=10s", "at least 15 s"),
+    ],
+)
+def test_a_target_that_cannot_work_is_refused(other, words):
+    with pytest.raises(UsageError, match=words):
+        load("target_watts=400", other)
 
 
 @pytest.mark.parametrize("profile", sorted(profiles()))

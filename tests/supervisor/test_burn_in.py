@@ -13,6 +13,7 @@ from stressd.model import protocol
 from stressd.model.health.history import Sample
 from stressd.model.tally import tally
 from stressd.settings.sources import load_settings, profiles
+from stressd.worker import switching
 from stressd.worker.pacer import Pacer
 from support.command import process_state, until
 from support.rig import BUILT_IN, CATALOG, Rig, open_context
@@ -273,7 +274,7 @@ def test_a_duty_sets_the_rest_but_starves_nothing(monkeypatch):
     for duty, seconds in ((1, 5), (0.25, 0.1), (0.01, 5)):
         (pacer := Pacer(duty, None)).ran(seconds)
         pacer.wait(stop)
-    Pacer(1, protocol.PulsedLoad(8, 0.25)).wait(stop)
+    Pacer(1, switching.start(protocol.PulsedLoad(8, 0.25), None)).wait(stop)
     assert waits == pytest.approx([0.3, 2, 4])
 
 

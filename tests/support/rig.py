@@ -47,7 +47,7 @@ def issue(context, batch):
 
 
 class Rig:
-    def __init__(self, context, workload, case=None, seed=1, **options):
+    def __init__(self, context, workload, case=None, seed=1, pulse=None, **options):
         self.context = context
         self.workload = CATALOG.load(workload) if isinstance(workload, str) else workload
         self.case = next(each for each in self.workload.cases if case in (None, each.name))
@@ -61,7 +61,7 @@ class Rig:
         assignment = protocol.Assignment("", defaults | options, {self.case.name: 0})
         self.reporter = Reporter(self.messages.append, context.board, lambda: self.fatal.append(1))
         faults = FaultQueue({}, context, self.reporter)
-        self.runner = Runner(self.workload, assignment, seed, context, self.reporter, faults)
+        self.runner = Runner(self.workload, assignment, seed, context, self.reporter, faults, pulse)
         with ThreadPoolExecutor(1) as thread:
             self.ready = thread.submit(self.runner.prepare).result()
 

@@ -21,6 +21,7 @@ _EXAMPLES: dict[str, object] = {
     "with": ["vram"],
     "without": ["gemm"],
     "gpus": [0, "GPU-5d2e"],
+    "target_watts": 400,
     "seed": 1,
     "expect_gpus": 8,
     "inject": ["corrupt:workload=memset,after=2s"],

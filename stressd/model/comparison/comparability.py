@@ -104,6 +104,9 @@ def load_of(report: Report) -> dict[str, Any]:
     flat = {key: value for key, value in settings if key.partition(".")[0] not in NO_BEARING}
     if not config.pulse.period_seconds:
         flat.pop("pulse.duty", None)
+    for key in ("pulse.sweep", "target_watts"):  # a report that lacks them ran without them
+        if not flat.get(key):
+            flat.pop(key, None)
     # The load rests while speeds are measured. At the default interval, that is lost in the noise.
     if config.health.speed_interval_seconds < HealthSettings.speed_interval_seconds:
         flat["health.speed_interval_seconds"] = config.health.speed_interval_seconds

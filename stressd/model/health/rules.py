@@ -306,6 +306,10 @@ RULES = {
         "raise it with `nvidia-smi -pl`", _capped,
         ("power_limit_watts", "default_power_limit_watts"), DRIVER_TEST, lasting=True,
         accept=_stating("power_limit_watts")),
+    "target_missed": Rule(
+        "throttle", "incomplete",
+        "A minute's mean power is over 10% from `target_watts`, or the target cannot be held.",
+        "follow the step that the message gives"),
 
     # Speed
     "below_floor": Rule(
