@@ -161,8 +161,9 @@ def test_loading_the_annotated_settings_changes_nothing(flags):
 
 def test_the_commented_out_settings_are_valid_and_show_their_defaults(generator, tmp_path):
     text = re.sub(r"(?m)^#(?=\w)", "", SETTINGS.read_text())
-    (tmp_path / "all.toml").write_text(text)
-    load_settings(CATALOG, [tmp_path / "all.toml"])
+    for rival in ("target_watts", "period_seconds"):  # which cannot be given together
+        (tmp_path / "all.toml").write_text(text.replace(f"\n{rival} =", "\n#"))
+        load_settings(CATALOG, [tmp_path / "all.toml"])
     values = tomllib.loads(text)
     for name, settings in generator.settings.tables().items():
         for it in settings:
