@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import msgspec
@@ -200,7 +201,8 @@ def test_a_brief_reading_agrees_with_a_whole_one_but_for_what_it_skips(tmp_path,
         try:
             report = read(path)
         except Unreadable as error:
-            return str(error)
+            # msgspec words bad JSON differently in a field that it skips.
+            return re.sub(r"JSON is malformed: .*", "JSON is malformed", str(error))
         skipped = {"-", "timeline", "call_latency"}
         return json.loads(
             msgspec.json.encode(report),
