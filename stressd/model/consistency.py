@@ -28,7 +28,8 @@ def contradictions(report: Report) -> Iterator[str]:
     listed = {each.uuid or each.gpu for each in report.failures}
     for gpu, again in zip(report.gpus, judged.gpus, strict=True):
         in_workloads = sum(workload.failures for workload in gpu.workloads.values())
-        failed = bool(gpu.failures or in_workloads or listed & {gpu.uuid, gpu.index})
+        named = listed & {gpu.uuid, gpu.index} or gpu.findings.suspects
+        failed = bool(gpu.failures or in_workloads or named)
         yield from _of(f"GPU {gpu.index}'s", gpu, again, failed=failed)
         if gpu.verdict.severity > report.verdict.severity:
             yield f"its verdict is {report.verdict}, but GPU {gpu.index} did not pass"

@@ -12,6 +12,7 @@ from stressd.model.numbers import GPUS_MAX, WORKLOADS_MAX, Count, Number, Second
 from stressd.model.outcome import Outcome
 from stressd.model.report import GpuIdentity, Measured, Verdict
 from stressd.model.settings import Settings
+from stressd.model.suspect import Suspects
 
 
 class Event(Struct, tag_field="type", kw_only=True):
@@ -101,6 +102,7 @@ class WorkloadTally(Struct):
 
 class CardTally(Struct):
     failures: dict[str, Count] = {}
+    suspects: Suspects = []
     warnings: dict[str, Count] = {}
     worker_restarts: Count = 0
     readings: dict[str, Number] = {}

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from stressd.model.health.rules import RuleKind
-from stressd.model.numbers import Number
+from stressd.model.numbers import Count, Number
 
 WORKLOAD_KINDS = ("mismatch", "api_error", "fatal", "hang", "crash")
 FAILURE_KINDS: tuple[str, ...] = (*WORKLOAD_KINDS, *typing.get_args(RuleKind))
@@ -43,8 +43,12 @@ class Failure(Struct, kw_only=True):
     lane: int | None = None
     round: int | None = None
     seed: int | None = None
+    worker_restarts: Count | None = None
+    """Of its GPU so far. Addresses compare only where this is the same."""
     kind: str
     message: str
+    points_to: str | None = None
+    """A `Part`. A deviation has none."""
     operation: int | None = None
     """Which row of the compared data, counting from 0: as a rule, which memset or launch."""
     offset: int | None = None

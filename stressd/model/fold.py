@@ -24,6 +24,8 @@ from stressd.model.report import (
     Verdict,
     Workload,
 )
+from stressd.model.suspect import Suspect, gather
+from stressd.model.suspect_summary import summarise
 from stressd.model.timeline import Key, Resampler
 from stressd.model.verdict import judge
 
@@ -86,6 +88,7 @@ class Fold:
                 findings = self.findings(failure.uuid)
                 findings.last_failure = failure
                 _count(failure, findings.failures, run.failures)
+                gather(findings.suspects, failure)
             case events.Deviated(deviation=deviation):
                 _count(deviation, self.findings(deviation.uuid).deviations, run.deviations)
             case events.Problem():
@@ -108,7 +111,9 @@ class Fold:
     def report(self) -> Report:
         """As it stands now. It shares its findings and timelines with the fold, but no totals."""
         run = self.so_far
+        summarise(run.findings.suspects)
         for gpu in run.gpus:
+            summarise(gpu.findings.suspects)
             gpu.driver, gpu.failures = run.versions.get("driver"), gpu.findings.kinds.total()
             for name, workload in gpu.workloads.items():
                 workload.failures = sum(gpu.findings.failures.get(name, {}).values())
@@ -161,6 +166,9 @@ class Fold:
             _count_unlisted(self.findings(uuid), card.failures, card.workloads)
             if not (gpu := self._gpus.get(uuid)):
                 continue
+            # A tally has gathered the failures that a record does not list.
+            if _gathered(card.suspects) > _gathered(gpu.findings.suspects):
+                gpu.findings.suspects = card.suspects
             for rule, count in card.warnings.items():
                 warning = gpu.warnings.setdefault(
                     rule, RuleWarning(0, "its line could not be read")
@@ -204,6 +212,10 @@ class Fold:
 
 def _by_gpu(failures: list[Failure]) -> list[Failure]:
     return sorted(failures, key=lambda failure: -1 if failure.gpu is None else failure.gpu)
+
+
+def _gathered(suspects: list[Suspect]) -> int:
+    return sum(suspect.count for suspect in suspects)
 
 
 def _count(failure: Failure, counts: dict[str, dict[str, int]], kept: list[Failure]) -> None:

@@ -20,6 +20,7 @@ from stressd.model.health.summary import Health, Speed, Trends
 from stressd.model.latency import Latency
 from stressd.model.numbers import GPUS_MAX, WORKLOADS_MAX, Amount, Count, Seconds
 from stressd.model.settings import Settings
+from stressd.model.suspect import Suspects
 from stressd.model.timeline import Timeline
 
 FAILURES_MAX = 200_000
@@ -118,6 +119,7 @@ class Findings(Struct):
     deviations: dict[str, dict[str, Count]] = {}
     last_failure: Failure | None = None
     problems: list[str] = []
+    suspects: Suspects = []
 
     @property
     def kinds(self) -> Counter[str]:

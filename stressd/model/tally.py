@@ -27,6 +27,7 @@ def _card(gpu: Gpu, earlier: Report, *, ended: bool) -> CardTally:
     health = gpu.health or Health()
     return CardTally(
         failures=dict(gpu.findings.kinds),
+        suspects=gpu.findings.suspects,
         warnings={rule: warning.count for rule, warning in gpu.warnings.items()},
         worker_restarts=gpu.worker_restarts,
         # The closing tally comes after the load, when the card has begun to idle.

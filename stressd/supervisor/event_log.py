@@ -5,7 +5,7 @@ from collections.abc import Callable
 import structlog
 
 from stressd.common.text import timestamp
-from stressd.model import events
+from stressd.model import events, suspect
 from stressd.model.failure import KEPT_MAX, Failure
 from stressd.model.fold import Fold
 from stressd.model.report import NO_WORKLOAD, GpuIdentity
@@ -65,10 +65,12 @@ class EventLog:
         count = 1 + counts.get(failure.workload or NO_WORKLOAD, {}).get(failure.kind, 0)
         if count <= KEPT_MAX and not deviation:
             make_bundle()
-        self.add(events.Deviated(failure) if deviation else events.Failed(failure), count)
-        if worth_logging(count):
+        # A flood from one part must not hide the first sign of another.
+        rank = count if deviation or suspect.find(findings.suspects, failure) else 1
+        self.add(events.Deviated(failure) if deviation else events.Failed(failure), rank)
+        if worth_logging(rank):
             say, what = (log.warning, "deviation") if deviation else (log.error, "failure")
-            names = "kind", "workload", "case", "lane", "round", "seed", "id", "bundle"
+            names = "kind", "workload", "case", "lane", "round", "seed", "points_to", "id", "bundle"
             details = {name: getattr(failure, name) for name in names}
             _log(say, f"{what}: {failure.message}", gpu, **details, so_far=count)
 

@@ -14,6 +14,7 @@ from stressd.common.errors import UsageError
 from stressd.model import events, protocol
 from stressd.model.fold import Fold
 from stressd.model.outcome import outcome_of
+from stressd.model.parts import points_to
 from stressd.model.report import Findings, Report
 from stressd.model.tally import tally
 from stressd.model.trace import Trace
@@ -78,6 +79,10 @@ class Run:
                 self.stop.request(self.settings.stop_timeout_seconds)
         elif isinstance(message, protocol.Failed):
             failure, trace, deviation = message.failure, message.trace or Trace(), message.deviation
+            own = gpu.workloads.get(failure.workload or "") if gpu else None
+            hardware = bool(own and own.declared.hardware)
+            failure.points_to = None if deviation else points_to(failure, hardware=hardware).value
+            failure.worker_restarts = gpu.restarts if gpu else None
 
             def make_bundle() -> None:
                 board = self.workers[gpu].board if gpu in self.workers else None

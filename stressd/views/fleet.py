@@ -91,6 +91,7 @@ def _json(fleet: Fleet) -> bytes:
             "gpus": [
                 _identity(entry, card)
                 | {"reasons": card.reasons, "warnings": card.warnings, "peers": card.peers}
+                | {"suspects": card.suspects}
                 | {"flags": [{"kind": flag.kind, "message": flag.message} for flag in card.flags]}
                 | {"speeds": {name: round(share, 4) for name, share in card.speeds.items()}}
                 | {"measured_speeds": {name: _speed(it) for name, it in card.measured.items()}}

@@ -22,9 +22,8 @@ def render(report: Report) -> bytes:
     suite = _suite(root, f"stressd run{caveats}", report, facts)
     case = _case(suite, "verdict", report.duration_seconds)
     cardless = [each for each in report.failures if each.gpu is None]
-    _judge(
-        case, report.verdict, wording.headline(report), *report.reasons, *text.failures(cardless)
-    )
+    lines = *text.suspects(report.findings), *report.reasons, *text.failures(cardless)
+    _judge(case, report.verdict, wording.headline(report), *lines)
     notes = text.section("Not covered:", coverage.not_covered(report))
     _add(suite, "system-out", [f"Verdict: {wording.headline(report)}", *notes])
     for gpu in report.gpus:
@@ -42,7 +41,9 @@ def render(report: Report) -> bytes:
 def _fill(suite: Element, gpu: Gpu, report: Report) -> None:
     own = [failure for failure in report.failures if gpu.had(failure)]
     rest = text.failures([failure for failure in own if failure.workload not in gpu.workloads])
-    _judge(_case(suite, "verdict"), gpu.verdict, "; ".join(gpu.reasons), *gpu.reasons, *rest)
+    gist = " ".join(each.summary for each in gpu.findings.suspects) or "; ".join(gpu.reasons)
+    lines = *text.suspects(gpu.findings), *gpu.reasons, *rest
+    _judge(_case(suite, "verdict"), gpu.verdict, gist, *lines)
     for name, workload in gpu.workloads.items():
         case, checks = _case(suite, name), counted(workload.checks, "check")
         if workload.failures:

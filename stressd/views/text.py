@@ -9,7 +9,7 @@ from rich.text import Text
 
 from stressd.common.text import moment, plain
 from stressd.model.failure import Failure
-from stressd.model.report import Gpu, Report
+from stressd.model.report import Findings, Gpu, Report
 from stressd.views import coverage, wording
 
 _SHOWN_MAX = 20
@@ -25,7 +25,8 @@ class _Console(Console):
 
 def render(report: Report) -> bytes:
     started = f"started {moment(report.started_at)}{wording.tags(report.caveats)}"
-    return encode([f"Run {report.run_id} on {report.host}, {started}", "", *_lines(report, ())])
+    title = f"Run {report.run_id} on {report.host}, {started}"
+    return encode([title, "", *_suspects(report, whole=True), *_lines(report, ())])
 
 
 def print_summary(report: Report, notes: Sequence[str]) -> None:
@@ -58,11 +59,32 @@ def section(title: str, lines: Iterable[str]) -> list[str]:
 
 
 def failures(kept: list[Failure], *, whole: bool = True) -> Iterator[str]:
-    shown = _SHOWN_MAX if whole else _SHOWN_MAX // 2
-    for _, failure in wording.firsts_first(kept)[:shown]:
+    """A summary has only the first of each GPU, workload and kind."""
+    ranked = [failure for rank, failure in wording.firsts_first(kept) if whole or not rank]
+    shown = ranked[: _SHOWN_MAX if whole else _SHOWN_MAX // 2]
+    for failure in shown:
         yield from wording.describe(failure, whole=whole)
-    if len(kept) > shown:
-        yield f"{len(kept) - shown:,} more are in the JSON report."
+    if rest := len(kept) - len(shown):
+        yield f"{rest:,} more {'is' if rest == 1 else 'are'} in the JSON report."
+
+
+def suspects(findings: Findings, prefix: str = "", *, whole: bool = True) -> Iterator[str]:
+    for suspect in findings.suspects:
+        yield prefix + suspect.summary
+        yield "  " + "; ".join(f"{name} {value}" for name, value in wording.sightings(suspect))
+        if whole:
+            yield from (f"  {name}: {value}" for name, value in wording.gathered(suspect))
+    if findings.suspects and (rest := wording.ungathered(findings)):
+        yield prefix + rest
+
+
+def _suspects(report: Report, *, whole: bool) -> list[str]:
+    lines = [
+        line
+        for owner, findings in wording.suspected(report)
+        for line in suspects(findings, f"{owner}: ", whole=whole)
+    ]
+    return section(f"What the failures point to{wording.tags(report.caveats)}:", lines)
 
 
 def _lines(report: Report, notes: Sequence[str], *, whole: bool = True) -> Iterator[str]:
@@ -71,6 +93,8 @@ def _lines(report: Report, notes: Sequence[str], *, whole: bool = True) -> Itera
         yield from section(title, _gpu(gpu, report.duration_seconds, whole=whole))
     yield from section("Covered:", coverage.covered(report, whole=whole))
     yield from section("Not covered:", coverage.not_covered(report))
+    # A summary is read from its end, since its start has scrolled away.
+    yield from () if whole else _suspects(report, whole=False)
     yield from section("Failures:", failures(report.failures, whole=whole))
     yield from section("Deviations:", failures(report.deviations, whole=whole))
     yield from notes

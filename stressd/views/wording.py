@@ -7,16 +7,19 @@ from datetime import datetime
 
 from stressd.common.durations import format_duration
 from stressd.common.sizes import format_size
-from stressd.common.text import counted, first_few, literal, short_count, short_latency
+from stressd.common.text import counted, first_few, literal, moment, short_count, short_latency
 from stressd.model.failure import Failure
 from stressd.model.health.speeds import MEASURES, Measure
 from stressd.model.health.summary import Speed
 from stressd.model.latency import Latency
-from stressd.model.report import Gpu, Report, Workload
+from stressd.model.report import Findings, Gpu, Report, Workload
+from stressd.model.suspect import Suspect
+from stressd.model.suspect_summary import commonest
 
 _EVIDENCE = ("operation", "offset", "expected", "actual", "differing", "call", "status")
 _DETAILS_MAX = 32
 _CALLS_MAX = 4
+_NAMES_MAX = 8
 _COUNTS = {
     "ecc_corrected": "corrected ECC error",
     "ecc_uncorrected": "uncorrectable ECC error",
@@ -134,8 +137,53 @@ def trends(gpu: Gpu) -> Iterator[str]:
             yield text + f" ({drift.subject})" * bool(drift.subject)
 
 
+def suspected(report: Report) -> list[tuple[str, Findings]]:
+    """The findings that have suspects, each with whose they are."""
+    owners = [(f"GPU {gpu.index}", gpu.findings) for gpu in report.gpus]
+    return [each for each in (*owners, ("The host", report.findings)) if each[1].suspects]
+
+
+def ungathered(findings: Findings) -> str | None:
+    """A damaged record may have the count of some failures, and nothing else of them."""
+    rest = findings.kinds.total() - sum(each.count for each in findings.suspects)
+    return f"Only the kind is known of {counted(rest, 'more failure')}." if rest > 0 else None
+
+
+def sightings(suspect: Suspect) -> list[tuple[str, str]]:
+    """Who saw it, and when."""
+    first, last = moment(suspect.first_time), moment(suspect.last_time)
+    times = [("at", first)] if first == last else [("first", first), ("last", last)]
+    seen = ", ".join(first_few(commonest(suspect.seen_by), _CALLS_MAX))
+    return [("seen by", seen)] * bool(seen) + times
+
+
+def gathered(suspect: Suspect) -> list[tuple[str, str]]:
+    """The evidence that its sentence has no room for."""
+
+    def times(counts: dict[str, int]) -> str:
+        named = [f"{name} ({counted(counts[name], 'time')})" for name in commonest(counts)]
+        return ", ".join(first_few(named, _NAMES_MAX))
+
+    places = [
+        f"{it.address} ({counted(it.count, 'time')}"
+        + f", after {counted(it.worker_restarts, 'restart')}" * bool(it.worker_restarts)
+        + ")"
+        for it in suspect.addresses[:_CALLS_MAX]
+    ]
+    rest = sum(it.count for it in suspect.addresses[_CALLS_MAX:]) + suspect.at_other_addresses
+    facts = {
+        "symptoms": times(suspect.symptoms) * (len(suspect.symptoms) > 1),
+        "SMs": times(suspect.sms) * (len(suspect.sms) > 1),
+        "addresses": ", ".join(places + [f"others ({counted(rest, 'time')})"] * bool(rest)),
+        "bits": ", ".join(map(str, suspect.bits)),
+        "peer": suspect.peer_uuid,
+        "first failure": suspect.first_message,
+    }
+    return [(name, value) for name, value in facts.items() if value]
+
+
 def evidence(failure: Failure) -> list[tuple[str, str]]:
-    facts = [*list(failure.details.items())[:_DETAILS_MAX]]
+    facts = [("points to", failure.points_to), *list(failure.details.items())[:_DETAILS_MAX]]
     facts += [(name, getattr(failure, name)) for name in (*_EVIDENCE, "time", "id")]
     return [(name, literal(value)) for name, value in facts if value not in (None, "")]
 

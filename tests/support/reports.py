@@ -4,6 +4,7 @@ import json
 import math
 import random
 from pathlib import Path
+from unittest import mock
 
 from stressd.cli.main import COMMANDS
 from stressd.common.files import as_json
@@ -22,7 +23,8 @@ def run(gpus=2, workloads=("memset",), seconds=60):
 
 
 def fail(staged, gpu=0, time="2026-01-01T00:00:30.000+00:00", **fields):
-    staged.fail(gpu, **{"workload": "memset"} | fields).time = time
+    with mock.patch("stressd.supervisor.event_log.timestamp", lambda: time):
+        staged.fail(gpu, **{"workload": "memset"} | fields)
     return staged
 
 

@@ -64,7 +64,8 @@ def passing(gpus=2, name="Card", workloads=("memset",), seconds=60, settings=Non
     run = StagedRun(settings or usual)
 
     def workload(name):
-        declared = SimpleNamespace(device_bound=name == "gemm", key_calls=())
+        hardware = name in ("gemm", "sm_check", "vram", "transfers")
+        declared = SimpleNamespace(device_bound=name == "gemm", key_calls=(), hardware=hardware)
         return WorkloadState(declared, Counts({"dense": CaseCounts(checks=5, rounds=5)}))
 
     for index in range(gpus):

@@ -10,13 +10,24 @@ from datetime import UTC, datetime, timedelta
 from stressd.common.durations import format_duration
 from stressd.common.text import first_few, moment, shortened
 from stressd.model.comparison.comparability import changed_rounds, load_of, power_limit
-from stressd.model.fleet.types import CardEntry, Demands, Entry, Kind, Likeness, Problem
+from stressd.model.fleet.types import (
+    CardEntry,
+    Demands,
+    Entry,
+    Kind,
+    Likeness,
+    Problem,
+    SuspectEntry,
+)
 from stressd.model.health.speeds import MEASURES
 from stressd.model.health.summary import Speed
 from stressd.model.report import Gpu, Report, Verdict
+from stressd.model.suspect import Suspect
 from stressd.model.verdict import ROUNDING_SECONDS
 
 _TEXT_MAX = 300
+_SUMMARY_MAX = 1000
+"""A summary's doubts come at its end, so it must not be cut as other text is."""
 _LIST_MAX = 8
 _ROUNDS_MIN = 3
 _CLOCK_SKEW = timedelta(hours=1)
@@ -101,6 +112,7 @@ def _card(gpu: Gpu, load: bytes) -> CardEntry:
         verdict=gpu.verdict,
         failures=gpu.failures,
         reasons=_few(gpu.reasons),
+        suspects=list(map(_suspect, gpu.findings.suspects[: 4 * _LIST_MAX])),
         warnings=[_cut(rule) for rule in list(gpu.warnings)[: 8 * _LIST_MAX]],
         likeness=Likeness(_cut(gpu.name), round(limit) if limit else None, load),
         rates=rates,
@@ -110,6 +122,10 @@ def _card(gpu: Gpu, load: bytes) -> CardEntry:
             part: readings[name].mean for part, name in _THERMOMETERS.items() if name in readings
         },
     )
+
+
+def _suspect(it: Suspect) -> SuspectEntry:
+    return SuspectEntry(_cut(it.part), _cut(it.name), it.count, shortened(it.summary, _SUMMARY_MAX))
 
 
 def _cut(text: str) -> str:

@@ -67,6 +67,14 @@ class Likeness(NamedTuple):
     """A digest of the settings that bear on speed and heat."""
 
 
+@dataclass(frozen=True)
+class SuspectEntry:
+    part: str
+    name: str
+    count: int
+    summary: str
+
+
 @dataclass(slots=True, kw_only=True)
 class CardEntry:
     index: int
@@ -90,10 +98,12 @@ class CardEntry:
     peers: int = 0
     """How many cards it was compared among, itself included."""
     flags: list[Flag] = field(default_factory=list)
+    suspects: list[SuspectEntry] = field(default_factory=list)
 
     @property
     def findings(self) -> list[str]:
-        return [*self.reasons, *map(str, self.flags), *(f"warning: {w}" for w in self.warnings)]
+        lines = [*(each.summary for each in self.suspects), *self.reasons, *map(str, self.flags)]
+        return lines + [f"warning: {rule}" for rule in self.warnings]
 
 
 @dataclass(slots=True, kw_only=True)
