@@ -39,14 +39,14 @@ static double per_second(double seconds, const std::function<void()> &step) {
 
 // The size, layout and inputs are gemm's: the inputs decide the power, and so the clock.
 static double products(bool bf16, double seconds) {
-    const size_t n = 8192, workspace_bytes = 32 << 20, input_bytes = n * n * (bf16 ? 2 : 4);
+    const size_t n = 4096, terms = 32768, workspace_bytes = 32 << 20, input_bytes = n * terms * (bf16 ? 2 : 4);
     std::mt19937 random(1);
-    std::vector<float> floats(n * n);
-    std::vector<unsigned short> halves(n * n);
+    std::vector<float> floats(n * terms);
+    std::vector<unsigned short> halves(n * terms);
     void *inputs[2], *output = on_device(4 * n * n), *workspace = on_device(workspace_bytes);
     for (void *&input : inputs) {
-        for (size_t i = 0; i < n * n; i++) {
-            floats[i] = (int)(random() % 91) - 45;
+        for (size_t i = 0; i < n * terms; i++) {
+            floats[i] = (int)(random() % 45) - 22;
             memcpy(&halves[i], (char *)&floats[i] + 2, 2);
         }
         input = on_device(input_bytes);
@@ -62,13 +62,13 @@ static double products(bool bf16, double seconds) {
     OK(cublasLtCreate(&handle));
     OK(cublasLtMatmulDescCreate(&operation, bf16 ? CUBLAS_COMPUTE_32F : CUBLAS_COMPUTE_32F_FAST_TF32, CUDA_R_32F));
     OK(cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_TRANSA, &transpose, sizeof transpose));
-    OK(cublasLtMatrixLayoutCreate(&in, bf16 ? CUDA_R_16BF : CUDA_R_32F, n, n, n));
+    OK(cublasLtMatrixLayoutCreate(&in, bf16 ? CUDA_R_16BF : CUDA_R_32F, terms, n, terms));
     OK(cublasLtMatrixLayoutCreate(&out, CUDA_R_32F, n, n, n));
     OK(cublasLtMatmulPreferenceCreate(&preference));
     OK(cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace_bytes, 8));
     OK(cublasLtMatmulAlgoGetHeuristic(handle, operation, in, in, out, out, preference, 1, &best, &found));
     float one = 1, zero = 0;
-    return 2.0 * n * n * n * per_second(seconds, [&] {
+    return 2.0 * n * n * terms * per_second(seconds, [&] {
         OK(cublasLtMatmul(handle, operation, &one, inputs[0], in, inputs[1], in, &zero, output, out,
                           output, out, &best.algo, workspace, workspace_bytes, stream));
     });

@@ -157,11 +157,14 @@ def test_one_rapid_launch_or_update_that_is_lost(call):
 )
 def test_one_answer_that_comes_before_the_work_is_visible(call):
     def early_once(self, handle):
-        if count_on_thread(self) != 1:
+        if count_on_thread(self) != (2 if "Query" in call else 1):
             getattr(Driver, call)(self, handle)
 
-    failure = caught(type("Buggy", (Driver,), {call: early_once})(), "stream_order", "queries")
-    assert (call in failure.message, failure.differing) == (True, 1)
+    (failure,) = run(
+        type("Buggy", (Driver,), {call: early_once})(), "stream_order", "queries"
+    ).failures
+    # After an early wait, it is the next query that gives the driver away.
+    assert call.replace("Synchronize", "Query") in failure.message
 
 
 def test_a_stream_that_loses_its_work_when_it_is_destroyed():

@@ -51,7 +51,7 @@ def test_a_rectangle_that_is_copied_short(workload, case):
 
 def test_shapes_have_every_size_alignment_and_tail_and_never_touch():
     round, size_bytes, drawn = SimpleNamespace(rng=np.random.default_rng(1)), 24 << 20, []
-    for _ in range(200):
+    for _ in range(400):
         units, pitched = 1 << round.rng.integers(3, size=96), round.rng.integers(2, size=96)
         shapes = Shapes(round, size_bytes, units, pitched)
         offsets, pitches = shapes.place()

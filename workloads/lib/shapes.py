@@ -46,7 +46,7 @@ class Shapes:
         rng, units = self._round.rng, self.units
         grain = np.maximum(1 << rng.integers(-8, 10, self.count).clip(0), units)
         offsets = -(-(self._starts + GUARD_BYTES) // grain) * grain
-        offsets += rng.integers(ALIGNMENT - GUARD_BYTES, size=self.count) // grain * grain
+        offsets += rng.integers(ALIGNMENT, size=self.count) // grain * grain
         padding = rng.integers(PADDING_MAX, size=self.count) // units * units
         return Places(offsets, self.widths + padding)
 
