@@ -17,6 +17,7 @@ from stressd.api import (
     Argument,
     Array,
     Case,
+    EventFlag,
     Gpu,
     Lane,
     Play,
@@ -69,7 +70,7 @@ class Options:
         simulated=256,
     )
     products: int = option(
-        64, "Products for each of the two lanes in a round.", low=2, high=256, simulated=2
+        48, "Products for each of the two lanes in a round.", low=2, high=256, simulated=2
     )
 
 
@@ -84,6 +85,8 @@ class State:
     reference: held.Buffer
     workspaces: list[int]
     workspace_bytes: int
+    events: list[int]
+    """The end of each lane's latest product."""
 
     @property
     def buffers(self) -> list[held.Buffer]:
@@ -112,6 +115,7 @@ def set_up(gpu: Gpu, options: Options) -> State:
         held.Buffer(gpu, output_bytes),
         [gpu.get("cuMemAlloc", OUT, workspace_bytes) for _ in range(LANES)],
         workspace_bytes,
+        [gpu.get("cuEventCreate", OUT, EventFlag.DISABLE_TIMING) for _ in range(LANES)],
     )
 
 
@@ -141,11 +145,14 @@ def multiply(lane: Lane, state: State, plan: Plan, output: int, alpha: Argument)
     (a, b), zero = state.inputs, np.zeros(1, np.uint64)
     operands = a.address, plan.input_layout, b.address, plan.input_layout
     result = output, plan.output_layout
+    # A product's blocks share their inputs in the L2 cache only if they all start together.
+    lane.call("cuStreamWaitEvent", lane.stream, state.events[1 - lane.index], 0)
     lane.call(
         "cublasLtMatmul",
         *(state.handle, plan.operation, alpha, *operands, zero, *result, *result, plan.algorithm),
         *(state.workspaces[lane.index], state.workspace_bytes, lane.stream),
     )
+    lane.call("cuEventRecord", state.events[lane.index], lane.stream)
 
 
 @contextmanager

@@ -31,6 +31,7 @@ from .lib.shapes import Shapes, Target, random_bytes
 ROUND_BYTES_MAX = 96 << 20
 REMAKES_MAX = 32  # for a lane in a round: each takes steps of its own to build
 GUARD_BYTES = 64
+SLOW_DUTY = 0.07  # an equal share of the time, where equal rounds would give them most of it
 SHAPES, SHAPES_BYTES = 96, 24 << 20
 
 
@@ -298,6 +299,7 @@ workload = Workload(
                 f"{name}_{'shared' if shared else 'separate'}",
                 f"{setter.call}, {'all lanes on one stream' if shared else 'a stream a lane'}.",
                 partial(checked, setter, shared=shared),
+                duty=SLOW_DUTY if shared else 1,
                 races=True,
             )
             for name, setter in SETTERS.items()
@@ -307,6 +309,7 @@ workload = Workload(
             "pageable",
             "One at a time, read back into pageable memory.",
             partial(checked, SETTERS["d32"], shared=False, pageable=True),
+            duty=SLOW_DUTY,
         ),
         Case(
             "odd",
@@ -318,6 +321,7 @@ workload = Workload(
             "pitched",
             "2D memsets, with guard bytes all round.",
             partial(guarded, pitched=True),
+            duty=SLOW_DUTY,
             races=True,
         ),
         Case("dense", "A slot for each memset and one read-back a batch.", dense, races=True),

@@ -15,7 +15,7 @@ from .lib.sm_storage import CHECKS, MAKE_TABLE, STORAGE, Storage
 
 @dataclass(frozen=True)
 class Options:
-    launches: int = option(16, "Launches in a round.", low=1, high=256, simulated=1)
+    launches: int = option(8, "Launches in a round.", low=1, high=256, simulated=1)
     repeats: int = option(
         32,
         "Chains that each thread runs in a launch. The passes over storage scale with it.",
@@ -51,7 +51,7 @@ def storage(round: Round[Options], kind: Storage) -> Play:
     explain = partial(sm_storage.report_wrong_words, lane, kind.name, key, table[0])
     records_at, records = round.findings(lane, SMS_MAX, explain, dtype=sm_storage.RECORD)
 
-    lane.launch(MAKE_TABLE, grid, BLOCK, *table)
+    lane.launch(MAKE_TABLE, grid, BLOCK, *table, key, records_at)
     lane.mark_device(table[0], size_bytes)
     arguments = *table, round.options.repeats, records_at
     shared = size_bytes if kind.table_bytes is sm_storage.shared_bytes else 0

@@ -46,7 +46,7 @@ Copy = Callable[[int, Array], object]
 @dataclass(frozen=True)
 class Options:
     size: int = option(
-        4 << 20,
+        16 << 20,
         "Bytes in a copy. One within the card has 16 times as many, up to 128 MiB.",
         parse=parse_size,
         low=4096,
@@ -189,23 +189,21 @@ def blame_the_link(round: Round[Options], lane: Lane) -> None:
     """For wrong data, unless the host's own copy of the pattern has changed."""
 
     def blame() -> None:
-        round.concerns(
-            part="link" if round.state.source.sum() == round.state.source_sum else "host"
-        )
+        if lane.failed:  # a pattern that is in a core's cache is slower to copy
+            intact = round.state.source.sum() == round.state.source_sum
+            round.concerns(part="link" if intact else "host")
 
-    if lane.index == 0:
-        lane.afterwards(blame)
+    lane.afterwards(blame)
 
 
 def upload(round: Round[Options], lane: Lane) -> None:
-    blame_the_link(round, lane)
     copy = copier(lane, "cuMemcpyHtoDAsync", round.state.source.ctypes.data, round.state.words)
     copy_and_check(round, lane, "a copy to the card", round.state.words, copy)
+    blame_the_link(round, lane)
 
 
 def download(round: Round[Options], lane: Lane, copies: int) -> None:
     """With two host buffers, so that the lane compares one while the next copy fills the other."""
-    blame_the_link(round, lane)
     state, pairs = round.state, max(copies // 2, 1)
     source, targets = make_on_device(round, lane, state.words), state.targets[lane.index]
     firsts = windows(round, 2 * pairs).reshape(2, pairs)
@@ -238,6 +236,7 @@ def download(round: Round[Options], lane: Lane, copies: int) -> None:
         lane.wait()
         compare(1, last)
     lane.count(bytes=8 * state.words * firsts.size)
+    blame_the_link(round, lane)
 
 
 def copy_and_check(

@@ -27,8 +27,9 @@ from .lib.vram_kernels import (
 from .lib.vram_memory import Region
 
 PLAIN, INVERTED = 0, (1 << 64) - 1
+LANES = 4  # beside gemm, each gets one launch in between two products
 TIMED_PASSES_MAX = 256
-SCATTER_LAUNCHES = 8
+SCATTER_LAUNCHES = 4
 HAMMER_BYTES, HAMMER_BLOCKS = 64 << 20, 32
 HAMMER_BLOCK = BLOCK_BYTES // (8 * LINE_WORDS)  # a thread for each line of the smallest chunk
 
@@ -55,7 +56,7 @@ class Passes:
     Each ends before the next begins, so what it reads has long left the caches.
     """
 
-    def __init__(self, round: Round[Options], region: Region, lanes: int = 2) -> None:
+    def __init__(self, round: Round[Options], region: Region, lanes: int = LANES) -> None:
         self.round, self.region = round, region
         self.lanes = round.lanes(min(lanes, len(region.chunks)))
 
@@ -181,7 +182,7 @@ def modulo_20(round: Round[Options]) -> Play:
     yield from passes.finish()
 
 
-def random_words(round: Round[Options], lanes: int = 2) -> tuple[Passes, int]:
+def random_words(round: Round[Options], lanes: int = LANES) -> tuple[Passes, int]:
     """Fills the swept region so that each word follows from its address and the key returned."""
     passes, key = Passes(round, round.state.swept, lanes), int(round.rng.integers(1 << 62))
     passes.write(Pattern.RANDOM, lambda at: key + at // 8, PLAIN, down=False)
@@ -189,24 +190,24 @@ def random_words(round: Round[Options], lanes: int = 2) -> tuple[Passes, int]:
 
 
 def block_move(round: Round[Options]) -> Play:
-    """From the last chunk to the first, each is checked and then copied over the one after it."""
-    passes, _ = random_words(round, lanes=1)
-    ((lane, chunks, held),) = passes.shares(passes.region, down=True)
-    starts, sizes = spans(chunks)
-    places = reports(round, lane, sizes // 8)
-    for part in (slice(1), slice(1, None)) if len(chunks) > 1 else (slice(1),):
-        with lane.repeat(len(starts[part])):
-            blocks, start, *fill = map(
-                each, (sizes[part] // BLOCK_BYTES, starts[part], *held[part].T)
-            )
-            lane.launch(SWEEP, blocks, BLOCK, start, *fill, *fill, False, False, each(places[part]))
-            lane.launch(REREAD, 1, 1, each(places[part]))
-            if part.start:
-                target, size = each(starts[:-1]), each(sizes[:-1])
-                copy = lane.call("cuMemcpyDtoDAsync", target, start, size, lane.stream)
-                lane.copy(rows(held[:-1]), rows(held[1:]), held[0].nbytes, after=copy)
-            rest(lane)
-    lane.count(bytes=int(sizes.sum() + 2 * sizes[:-1].sum()))
+    """From a lane's last chunk to its first, each is checked and copied over the one after it."""
+    passes, _ = random_words(round, lanes=min(max(len(round.state.swept.chunks) // 2, 1), LANES))
+    for lane, chunks, held in passes.shares(passes.region, down=True):
+        starts, sizes = spans(chunks)
+        places = reports(round, lane, sizes // 8)
+        for part in (slice(1), slice(1, None))[: len(chunks)]:
+            with lane.repeat(len(starts[part])):
+                columns = sizes // BLOCK_BYTES, places, starts, *held.T
+                blocks, place, start, *fill = (each(column[part]) for column in columns)
+                lane.launch(SWEEP, blocks, BLOCK, start, *fill, *fill, False, False, place)
+                lane.launch(REREAD, 1, 1, place)
+                if part.start:
+                    target, size = each(starts[:-1]), each(sizes[:-1])
+                    copy = lane.call("cuMemcpyDtoDAsync", target, start, size, lane.stream)
+                    lane.copy(rows(held[:-1]), rows(held[1:]), held[0].nbytes, after=copy)
+                rest(lane)
+        lane.count(bytes=int(sizes.sum() + 2 * sizes[:-1].sum()))
+        lane.barrier()
     yield from passes.finish()
 
 

@@ -246,6 +246,11 @@ class Lane(Builder):
         if not measured:
             self._batch.differences[-1] = differences
 
+    @property
+    def failed(self) -> bool:
+        """Whether a check of this lane's has found wrong data so far."""
+        return bool(self._batch.failures)
+
     def count(self, checks: int = 0, *, bytes: int = 0, flops: int = 0) -> None:
         """Count operations that were verified by other means than `expect`, and the work done."""
         self._batch.checks += int(checks)

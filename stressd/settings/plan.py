@@ -20,16 +20,22 @@ class Selection:
     target: str
     cases: tuple[str, ...]
     options: Mapping[str, Any]
-    """Only those that the user gave."""
+    """Only those that the user or the profile gave."""
     duty: float = 1
+    tuned: frozenset[str] = frozenset()
+    """The options that came from the profile, which sizes them for a real card."""
 
     @property
     def needs_peers(self) -> bool:
         return any(case.needs_peers for case in self.workload.cases if case.name in self.cases)
 
     def options_on(self, machine: Machine) -> dict[str, Any]:
-        declared = options_of(self.workload.options).items()
-        return {name: each.default_on(machine) for name, each in declared} | dict(self.options)
+        values = {}
+        for name, each in options_of(self.workload.options).items():
+            too_large = machine.simulated and name in self.tuned and each.simulated is not None
+            given = name in self.options and not too_large
+            values[name] = self.options[name] if given else each.default_on(machine)
+        return values
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import os
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -69,13 +69,14 @@ def load_settings(
     added = tuple(catalog.targets) if values.get("with") == ("all",) else values.get("with", ())
     # What a profile says of its workloads balances its own mix, and would hold back a smaller one.
     whole = set(profile["workloads"]) <= {*named, *added}
+    tuned = profile.keys() - values.keys()
     values = {key: value for key, value in profile.items() if whole or key in FIELDS} | values
 
     without = values.get("without", ())
     values["workloads"] = tuple(n for n in dict.fromkeys([*named, *added]) if n not in without)
     if not values["workloads"] or without == ("all",):
         raise UsageError("`without` leaves no workload to run")
-    selections = {name: _select(name, values, catalog) for name in values["workloads"]}
+    selections = {name: _select(name, values, catalog, tuned) for name in values["workloads"]}
     _check_target(values, selections)
     switched = "pulse.period_seconds" in values or "target_watts" in values
     if switched or not any(each.workload.hardware for each in selections.values()):
@@ -208,11 +209,14 @@ def _table(name: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {key.removeprefix(prefix): it for key, it in values.items() if key.startswith(prefix)}
 
 
-def _select(name: str, values: Mapping[str, Any], catalog: Catalog) -> Selection:
+def _select(
+    name: str, values: Mapping[str, Any], catalog: Catalog, tuned: Set[str] = frozenset()
+) -> Selection:
     workload, given = catalog.load(name), _table(name, values)
     cases = given.pop("cases", tuple(case.name for case in workload.cases))
     duty = given.pop("duty", _DUTY.default)
-    return Selection(workload, catalog.targets[name], cases, given, duty)
+    own = frozenset(key for key in given if f"{name}.{key}" in tuned)
+    return Selection(workload, catalog.targets[name], cases, given, duty, own)
 
 
 def _same_load(ours: Selection, theirs: Selection) -> bool:

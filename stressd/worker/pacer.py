@@ -9,6 +9,8 @@ from stressd.worker.switching import Switching
 
 _REST_SECONDS_MAX = 2
 """However long a round took, so that no workload starves."""
+_RESTS_SPREAD = 8
+"""A round's rest is spread over about this many, so one that was held up leaves no long gap."""
 
 
 class Pacer:
@@ -17,10 +19,12 @@ class Pacer:
         self.sweeps = bool(pulse and pulse.near_burst)
         """A sweep holds up only pause points, and never the start of a round."""
         self._periods_ms: set[int] = set()
-        self._rested_at = 0.0
+        self._rested_at = self._owed_seconds = 0.0
 
     def ran(self, seconds: float) -> None:
-        rest = min(seconds * (1 / self._duty - 1), _REST_SECONDS_MAX)
+        owed = self._owed_seconds + seconds * (1 / self._duty - 1)
+        rest = min(owed / _RESTS_SPREAD, _REST_SECONDS_MAX)
+        self._owed_seconds = (_RESTS_SPREAD - 1) * rest
         self._rested_at = time.monotonic() + rest
 
     def must_wait(self) -> bool:

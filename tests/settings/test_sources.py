@@ -440,3 +440,10 @@ def test_the_first_releases_rules_can_still_be_named():
     """
     overrides = load(f"health.warn={','.join(names.split())}").health.warn
     assert overrides == tuple(names.split())
+
+
+def test_a_profiles_sizes_are_for_a_real_card_and_the_users_are_for_any():
+    selection = load_settings(CATALOG, assignments=["transfers.copies=16"]).selections["transfers"]
+    real, simulated = (selection.options_on(Machine(16, simulated)) for simulated in (False, True))
+    assert (real["size"], simulated["size"]) == (4 << 20, 4096)
+    assert (real["copies"], simulated["copies"]) == (16, 16)

@@ -272,10 +272,22 @@ def test_a_duty_sets_the_rest_but_starves_nothing(monkeypatch):
     stop, waits = threading.Event(), []
     stop.wait = waits.append
     for duty, seconds in ((1, 5), (0.25, 0.1), (0.01, 5)):
-        (pacer := Pacer(duty, None)).ran(seconds)
+        pacer = Pacer(duty, None)
+        for _ in range(200):
+            pacer.ran(seconds)
         pacer.wait(stop)
     Pacer(1, switching.start(protocol.PulsedLoad(8, 0.25), None)).wait(stop)
     assert waits == pytest.approx([0.3, 2, 4])
+
+
+def test_the_rest_for_a_round_that_was_held_up_is_spread_out_and_not_lost(monkeypatch):
+    monkeypatch.setattr(time, "monotonic", lambda: 100.0)
+    stop, waits, pacer = threading.Event(), [], Pacer(0.2, None)
+    stop.wait = waits.append
+    for seconds in (0.8, *[0] * 100):
+        pacer.ran(seconds)
+        pacer.wait(stop)
+    assert (max(waits), sum(waits)) == pytest.approx((0.4, 3.2), rel=1e-4)
 
 
 @pytest.mark.gpu

@@ -58,6 +58,8 @@ class Rig:
             defaults["amount"] = str(1 << 28)  # so that a round is short
         if self.workload.name == "vram":
             defaults["hammer_reads"] = 16  # far too few to disturb a row
+        if self.workload.name == "transfers" and not context.simulated:
+            defaults |= {"size": 4 << 20, "copies": 16}
         if self.workload.name == "gemm" and not context.simulated:
             defaults |= {"size": 2048, "terms": 4096, "products": 4}
         assignment = protocol.Assignment("", defaults | options, {self.case.name: 0})

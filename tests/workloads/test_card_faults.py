@@ -335,11 +335,32 @@ def test_storage_that_garbles_a_good_table_is_blamed_on_its_sm(case):
     def one_bad_sm(twin, launch, table, words, key, repeats, out):
         twin(launch, table, words, key, repeats, out)
         word = launch.array(table, np.uint32, words)[7]
-        launch.array(out, np.uint32, 12)[7:] = 3, 7, word, word ^ 4, word
+        launch.array(out, np.uint32, 13)[8:] = 3, 7, word, word ^ 4, word
 
     failure = caught(with_twin(case, one_bad_sm), "sm_check", case)
     assert (failure.offset, failure.differing) == (7, 3)
     assert failure.details == {"sm": 1, "wrong_sms": 1, "unit": case}
+
+
+def test_an_sm_that_spoils_the_table_is_not_taken_for_bad_memory():
+    def miscompute(twin, launch, table, words, key, again, out):
+        twin(launch, table, words, key, again, out)
+        launch.array(table, np.uint32, 1)[0] ^= 1
+        launch.array(out, np.uint32, 14).view(sm_storage.RECORD)["miscomputed"][1] = 1
+
+    (failure,) = run(with_twin("make_table", miscompute), "sm_check", "l1_cache").failures
+    assert failure.details == {"sm": 1, "wrong_sms": 1, "unit": "integer"}
+
+
+@pytest.mark.parametrize(("sms", "blamed"), [([1], ("sm", 1)), ([0, 1], ("part", "memory"))])
+def test_answers_that_are_misread_are_blamed_on_the_sm_if_it_is_alone(sms, blamed):
+    def misread(twin, launch, kind, given, known, repeats, out):
+        twin(launch, kind, given, known, repeats, out)
+        records = launch.array(out, np.uint32, 12).view(sm_chains.RECORD)
+        records["wrong"][sms], records["actual"][sms] = 1, launch.array(known, np.uint32, 1)[0]
+
+    (failure,) = run(with_twin("chains", misread), "sm_check", "float").failures
+    assert blamed in failure.details.items()
 
 
 @pytest.mark.parametrize("case", sm_storage.CHECKS)

@@ -36,7 +36,7 @@ def test_a_copy_that_leaves_its_last_byte_out(way, bites):
         getattr(Driver, name)(self, to, start, size - bool(bites(to, size)), stream)
 
     name = f"cuMemcpy{way}Async"
-    failure = caught(type("Buggy", (Driver,), {name: short})(), "memset", "copy_sizes", rounds=20)
+    failure = caught(type("Buggy", (Driver,), {name: short})(), "memset", "copy_sizes", rounds=45)
     assert " at offset " in failure.message
 
 

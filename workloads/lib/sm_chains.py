@@ -153,22 +153,22 @@ def answers(kind: int, x: Array) -> Array:
 
 def report_wrong_sms(lane: Lane, name: str, expected: Array, records: Array) -> None:
     ran, wrong = np.flatnonzero(records["blocks"]), np.flatnonzero(records["wrong"])
-    for sm in wrong[:SMS_NAMED_MAX]:
-        index = records["index"][sm] % expected.size
-        if records["actual"][sm] == expected.flat[index]:
+    right = expected.ravel()[records["index"] % expected.size]
+    misread = wrong[(records["actual"] == right)[wrong]]
+    for sm in wrong[: 1 if len(misread) > 1 else SMS_NAMED_MAX]:
+        what, actual = f"the {name} chain on SM {sm}", f"{records['actual'][sm]:#010x}"
+        details: dict[str, int | str] = {"sm": sm, "wrong_sms": len(wrong), "unit": name}
+        if sm in misread:
             what = f"the card's copy of the {name} chain's answers, as SM {sm} read it"
-            right = f"{expected.flat[index]:#010x}"
-            lane.fail(
-                what, offset=index, expected=right, actual="another", details={"part": "memory"}
-            )
-            break
+            actual = "another"
+            details = {"part": "memory"} if len(misread) > 1 else details | {"unit": "load"}
         lane.fail(
-            f"the {name} chain on SM {sm}",
-            offset=index,
-            expected=f"{expected.flat[index]:#010x}",
-            actual=f"{records['actual'][sm]:#010x}",
+            what,
+            offset=records["index"][sm] % expected.size,
+            expected=f"{right[sm]:#010x}",
+            actual=actual,
             differing=records["wrong"][sm],
-            details={"sm": sm, "wrong_sms": len(wrong), "unit": name},
+            details=details,
         )
     # The greatest and least signature of an SM's blocks. All must be one and the same.
     signatures = {int(sm): (records["high"][sm], ~records["low"][sm]) for sm in ran}

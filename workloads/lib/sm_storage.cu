@@ -6,8 +6,14 @@ enum { BLOCK = 256, SMS_MAX = 1024, REGISTERS = 240, WINDOW = 8192, CLUSTER = 4 
 constexpr u32 ODD = 0x9e3779b1;
 
 struct Record {
-    u32 blocks, wrong, index, expected, actual, in_table;
+    u32 blocks, wrong, index, expected, actual, in_table, miscomputed;
 };
+
+Record &own_record(Record *records) {
+    u32 sm;
+    asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
+    return records[sm % SMS_MAX];
+}
 
 u32 word(u32 key, u32 index) {
     u32 x = (key + index) * ODD;
@@ -24,9 +30,7 @@ struct Findings {
 
     // It reads that word again, past the L1 cache, so that a wrong table is not blamed on the SM.
     void enter(const volatile u32 *table, Record *records) {
-        u32 sm;
-        asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
-        Record &record = records[sm % SMS_MAX];
+        Record &record = own_record(records);
         if (wrong && atomicAdd(&record.wrong, wrong) == 0) {
             record.index = index, record.expected = expected, record.actual = actual;
             record.in_table = table[index];
@@ -37,9 +41,12 @@ struct Findings {
 
 #define CHECK(name) name(const u32 *table, u32 words, u32 key, u32 repeats, Record *records)
 
-extern "C" __global__ void make_table(u32 *table, u32 words, u32 key) {
-    for (u32 at = blockIdx.x * blockDim.x + threadIdx.x; at < words; at += gridDim.x * blockDim.x)
-        table[at] = word(key, at);
+// Each word is worked out twice, so that an SM which spoils the table is not taken for bad memory.
+extern "C" __global__ void make_table(u32 *table, u32 words, u32 key, u32 same_key, Record *records) {
+    for (u32 at = blockIdx.x * blockDim.x + threadIdx.x; at < words; at += gridDim.x * blockDim.x) {
+        u32 made = table[at] = word(key, at);
+        if (made != word(same_key, at)) atomicAdd(&own_record(records).miscomputed, 1);
+    }
 }
 
 // A block has all of an SM's 65,536 registers. Each step is one-to-one, so no wrong bit is lost,
@@ -160,8 +167,11 @@ extern "C" __global__ void __cluster_dims__(CLUSTER) CHECK(cluster) {
     for (u32 pass = 0; pass < repeats; pass++) {
         u32 written = (rank + 1 + pass % (CLUSTER - 1)) % CLUSTER, read = (written + 1) % CLUSTER;
         u32 to = in_block(window, written), first = (pass + written) * WINDOW % words;
-        for (u32 i = threadIdx.x; i < WINDOW; i += blockDim.x)
-            asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(to + 4 * i), "r"(table[first + i]) : "memory");
+        for (u32 i = threadIdx.x; i < WINDOW; i += blockDim.x) {
+            u32 loaded = table[first + i];
+            findings.compare(first + i, word(key, first + i), loaded);
+            asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(to + 4 * i), "r"(loaded) : "memory");
+        }
         cluster_barrier();
         u32 from = in_block(window, read), seen;
         first = (pass + read) * WINDOW % words;

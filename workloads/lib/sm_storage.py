@@ -12,7 +12,7 @@ from .sm_chains import ODD, SMS_MAX, SMS_NAMED_MAX
 
 REGISTERS, WINDOW = 240, 8192  # as in sm_storage.cu
 BLOCKS_PER_SM = 4  # a multiple of the size of a cluster
-FIELDS = "blocks", "wrong", "index", "expected", "actual", "in_table"
+FIELDS = "blocks", "wrong", "index", "expected", "actual", "in_table", "miscomputed"
 RECORD = np.dtype([(name, "u4") for name in FIELDS])
 
 
@@ -49,15 +49,27 @@ STORAGE = [
 ]
 
 
+BETWEEN_SMS = {"l2_cache": "cache", "cluster": "chip"}
+"""An SM may only have been handed wrong data there, so if several were, none is named."""
+
+
 def table_of(key: int, indices: Array) -> Array:
     x = (indices + key).astype(np.uint32) * ODD
     return np.asarray((x ^ x >> 15) * np.uint32(0x846CA68B))
 
 
 def report_wrong_words(lane: Lane, name: str, key: int, table_at: int, records: Array) -> None:
-    wrong = np.flatnonzero(records["wrong"])
-    for sm in wrong[:SMS_NAMED_MAX]:
-        _, count, index, expected, actual, in_table = map(int, records[sm].tolist())
+    wrong, spoilers = (np.flatnonzero(records[field]) for field in ("wrong", "miscomputed"))
+    for sm in spoilers[:SMS_NAMED_MAX]:
+        lane.fail(
+            f"the table for {name}, as SM {sm} worked it out twice",
+            expected="the same words",
+            actual="different ones",
+            differing=records["miscomputed"][sm],
+            details={"sm": sm, "wrong_sms": len(spoilers), "unit": "integer"},
+        )
+    for sm in wrong[: 0 if spoilers.size else SMS_NAMED_MAX]:
+        _, count, index, expected, actual, in_table, _ = map(int, records[sm].tolist())
         right = int(table_of(key, np.array([index]))[0])
         details: dict[str, int | str]
         # It is then memory or the L2 cache, which every SM shares.
@@ -65,9 +77,10 @@ def report_wrong_words(lane: Lane, name: str, key: int, table_at: int, records: 
             what, expected, actual = f"the table for {name}, as SM {sm} read it", right, in_table
             address = f"{table_at + 4 * index:#x}"
             details = {"part": "cache" if name == "l2_cache" else "memory", "address": address}
+        elif name in BETWEEN_SMS and len(wrong) > 1:
+            what, details = f"{name} on SM {sm}", {"part": BETWEEN_SMS[name], "unit": name}
         else:
             what, details = f"{name} on SM {sm}", {"sm": sm, "wrong_sms": len(wrong), "unit": name}
-            details |= {"part": "cache"} if name == "l2_cache" and len(wrong) > 1 else {}
         wanted, seen = f"{expected:#010x}", f"{actual:#010x}"
         lane.fail(
             what, offset=index, expected=wanted, actual=seen, differing=count, details=details
@@ -76,7 +89,7 @@ def report_wrong_words(lane: Lane, name: str, key: int, table_at: int, records: 
             break
 
 
-def make_table_twin(launch: Launch, at: int, words: int, key: int) -> None:
+def make_table_twin(launch: Launch, at: int, words: int, key: int, again: int, out: int) -> None:
     launch.array(at, np.uint32, words)[:] = table_of(key, np.arange(words))
 
 
