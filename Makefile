@@ -12,7 +12,7 @@ CUDA := $(shell timeout 20 nvidia-smi --query-gpu=driver_version,compute_cap --f
 PARALLEL := -n 4 --dist worksteal
 SOURCES := pyproject.toml setup.py stressd/gpu/_loop.c
 
-.PHONY: run test test-long test-systemd test-package test-kubernetes test-slurm lint docs bench wheel clean
+.PHONY: run test test-long test-systemd test-package test-kubernetes test-slurm lint docs bench detection wheel clean
 
 # As stressd does for itself. OpenBLAS's idle threads spin, on cores that other tests need.
 test test-long test-package: export OPENBLAS_NUM_THREADS := 1
@@ -57,6 +57,9 @@ docs: $(VENV)/.run-$(CUDA)
 
 bench: $(VENV)/.run-$(CUDA)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+detection: $(VENV)/.run-$(CUDA)
+	$(BIN)/python -m benchmarks.detection $(ARGS)
 
 # One wheel in dist/ for every supported Python, so that a rig needs no compiler. The extension
 # asks for glibc 2.17 at most, but the board's memfd_create came with 2.27. Before 2.34, threads

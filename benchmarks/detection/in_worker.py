@@ -1,0 +1,167 @@
+"""Hooks into a worker, and runs the trials on a thread of its own once the load is on."""
+
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import Any, Protocol
+
+import msgspec
+
+from benchmarks.detection import units, upsets
+from benchmarks.detection.failures import Failures
+from benchmarks.detection.lies import Lies
+from benchmarks.detection.memory import Memory
+from benchmarks.detection.messages import (
+    ORDER_VARIABLE,
+    TARGETS,
+    Clean,
+    Ended,
+    Order,
+    Seen,
+    Trial,
+    Tried,
+)
+from benchmarks.detection.shim import LIES
+from stressd.gpu.context import Context
+from stressd.gpu.loop import BatchGroup
+from stressd.model import protocol
+from stressd.model.failure import Failure
+from stressd.worker.reporter import Reporter
+from stressd.worker.rounds import LiveRound
+
+_Original = Callable[..., Any]
+
+
+class Faults(Protocol):
+    def trial(self, kind: str) -> Trial | None:
+        """Plant one fault, wait for it to be caught, and take it away."""
+
+    def note(self, trials: list[Trial]) -> str: ...
+
+
+def install() -> None:
+    order = msgspec.json.decode(os.environ[ORDER_VARIABLE], type=Order)
+    if order.answers.exists():
+        order.answer(Ended(0, "the worker died, and was started again"))
+        return
+    if "units" in order.kinds:
+        units.install()
+    hooks = Hooks(order)
+    _wrap(Context, "__init__", hooks.new_context)
+    _wrap(Context, "call", hooks.call)
+    _wrap(Reporter, "fail", hooks.fail)
+    _wrap(Reporter, "send", hooks.send)
+    _wrap(LiveRound, "start", hooks.start_round)
+    _wrap(BatchGroup, "issue", hooks.issue)
+
+
+def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **more: hook(original, *arguments, **more))
+
+
+class Hooks:
+    """Each takes the method that it replaces, and then that method's arguments."""
+
+    context: Context
+    memory: Memory
+
+    def __init__(self, order: Order) -> None:
+        self.order, self.failures = order, Failures()
+        self.lies: Lies | None = None
+
+    def new_context(self, original: _Original, context: Context, *more: Any) -> None:
+        original(context, *more)
+        self.context, self.memory = context, Memory(context)
+        if "lies" in self.order.kinds:
+            self.lies = Lies(self.order, context.backend, self.memory, self.failures)
+
+    def call(self, original: _Original, context: Context, name: str, *more: Any, **how: Any) -> Any:
+        call = original(context, name, *more, **how)
+        if name == "cuMemAlloc" and (address := int(call.output[0])):
+            self.memory.note_allocation(address, call.operands[1][0])
+        return call
+
+    def fail(self, original: _Original, reporter: Reporter, failure: Failure, **place: Any) -> None:
+        if not place.get("deviation"):
+            workload, case, round = (
+                place.get(name, getattr(failure, name)) for name in ("workload", "case", "round")
+            )
+            details = (place.get("details") or {}) | failure.details
+            now, message = self.failures.now(), failure.message[:400]
+            self.failures.add(Seen(now, failure.kind, workload, case, round, message, details))
+            if failure.kind == "fatal":
+                self.order.answer(Ended(self.failures.count, f"{workload}/{case}: {message}"))
+        original(reporter, failure, **place)
+
+    def send(self, original: _Original, reporter: Reporter, message: protocol.Message) -> None:
+        original(reporter, message)
+        if isinstance(message, protocol.Loaded):
+            self.order.answers.touch()
+            self.failures.start_clock()
+            threading.Thread(target=self._run, daemon=True).start()
+
+    def start_round(self, original: _Original, round: LiveRound, *more: Any) -> None:
+        self.failures.count_round(round.workload.name)
+        if self.lies:
+            self.lies.before_round(round)
+        original(round, *more)
+
+    def issue(self, original: _Original, group: BatchGroup, *more: Any) -> Any:
+        with self.lies.around_lane(group) if self.lies else nullcontext():
+            return original(group, *more)
+
+    def _run(self) -> None:
+        try:
+            run_trials(self)
+        except Exception:
+            self.order.answer(Ended(self.failures.count, traceback.format_exc()))
+        else:
+            self.order.answer(Ended(self.failures.count))
+
+
+def run_trials(hooks: Hooks) -> None:
+    order, context, failures = hooks.order, hooks.context, hooks.failures
+    time.sleep(order.clean_seconds)
+    order.answer(Clean(order.clean_seconds, failures.count, failures.first))
+    device = ThreadPoolExecutor(1)  # the one thread of ours that calls the driver
+    device.submit(context.enter_thread).result()
+    if "upsets" in order.kinds:
+        bits = upsets.Upsets(order, context, hooks.memory, failures, device)
+        run_group(order, "upsets", upsets.KINDS, bits, order.upsets_at_once)
+    if "units" in order.kinds:
+        bad = units.Units(order, context, failures, device)
+        run_group(order, "units", bad.kinds, bad, units.AT_ONCE)
+    if hooks.lies:
+        run_group(order, "lies", LIES, hooks.lies, 1)
+
+
+def run_group(order: Order, group: str, known: Sequence[str], faults: Faults, at_once: int) -> None:
+    """A trial that has begun is always seen to its end, or the slow ones would go uncounted."""
+    kinds, target = order.kinds[group] or known, TARGETS[group]
+    if unknown := set(kinds) - set(known):
+        raise ValueError(f"{group} has no {', '.join(unknown)}, but only {', '.join(known)}")
+    deadlines: dict[str, float] = {}
+
+    def attempt(kind: str) -> Trial | None:
+        now = time.monotonic()
+        if now > deadlines.setdefault(kind, now + order.seconds / len(kinds)):
+            return None
+        trial = faults.trial(kind)
+        if trial and not trial.caught_by and target.share == 1:
+            deadlines[kind] = 0  # the target is missed, and each further miss is slow
+        return trial
+
+    pool = ThreadPoolExecutor(at_once)
+    count = order.trials or target.trials
+    futures = {kind: [pool.submit(attempt, kind) for _ in range(count)] for kind in kinds}
+    try:
+        for kind in kinds:
+            trials = [trial for future in futures[kind] if (trial := future.result())]
+            order.answer(Tried(group, kind, trials, faults.note(trials)))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

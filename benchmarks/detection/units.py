@@ -1,0 +1,57 @@
+"""One unit of one SM is wrong now and then, until a failure names that SM."""
+
+import importlib
+import random
+from concurrent.futures import Executor
+
+from benchmarks.detection.failures import Failures
+from benchmarks.detection.messages import Order, Seen, Trial
+from stressd.common.errors import Unusable
+from stressd.gpu.context import Context
+
+AT_ONCE = 3
+
+
+def install() -> None:
+    importlib.import_module("benchmarks.detection.bad_unit").install()
+
+
+class Units:
+    def __init__(
+        self, order: Order, context: Context, failures: Failures, device: Executor
+    ) -> None:
+        module = importlib.import_module("benchmarks.detection.bad_unit")
+        self.kinds: tuple[str, ...] = module.UNITS
+        self._order, self._failures, self._device = order, failures, device
+        self._bad = device.submit(module.BadUnits, context).result()
+        self._fresh = random.Random(order.seed).sample(self._bad.sms, len(self._bad.sms))
+
+    def note(self, trials: list[Trial]) -> str:
+        if not trials:
+            return "No kernel uses it, or no SM was left"
+        note = f"Wrong once in {self._order.unit_one_in:,}"
+        if unnamed := sum(it.detail["unnamed"] > 0 for it in trials if not it.caught_by):
+            note += f"; {unnamed} missed beside failures that named no SM"
+        return note
+
+    def trial(self, kind: str) -> Trial | None:
+        """None if every SM has had its turn, or no kernel uses the unit."""
+        try:
+            sm = self._fresh.pop()
+        except IndexError:
+            return None
+        unnamed = 0
+
+        def caused(seen: Seen) -> bool:
+            nonlocal unnamed
+            unnamed += "sm" not in seen.details
+            return bool(seen.details.get("sm") == sm)
+
+        with self._failures.watch(caused) as watch:
+            try:
+                self._device.submit(self._bad.set, sm, kind, self._order.unit_one_in).result()
+            except Unusable:
+                return None
+            watch.caught.wait(self._order.patience("units"))
+        self._device.submit(self._bad.set, sm, None).result()
+        return watch.trial(sm=sm, unnamed=unnamed)

@@ -1,0 +1,72 @@
+"""`make detection`, with the real stressd on the simulator."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.detection.shim import LIES
+
+
+@pytest.fixture
+def detect(tmp_path, rig):
+    """Gives the finished command, and the trials of each kind."""
+
+    def run(*arguments):
+        path = tmp_path / "trials.json"
+        command = [sys.executable, "-m", "benchmarks.detection", "--backend=sim", "--clean=0.5"]
+        command += ["--seed=1", f"--json={path}", f"--stressd=--set=sim.rig={rig}", *arguments]
+        root = Path(__file__).parents[2]
+        done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=170)
+        answers = json.loads(path.read_text())["answers"] if path.exists() else []
+        return done, {it["kind"]: it["trials"] for it in answers if it["type"] == "Tried"}
+
+    return run
+
+
+def assert_passes_clean_and_fails_with_faults(done):
+    assert "| No failure | 0 failures" in done.stdout, done.stderr
+    assert "| 1 if anything failed | It was 1," in done.stdout, done.stderr
+
+
+@pytest.mark.long
+def test_every_lie_is_caught(detect):
+    options = "--trials=1", "--lie-one-in=3", "--patience=20", "--stressd=--profile=driver"
+    done, trials = detect("lies", *options)
+    assert_passes_clean_and_fails_with_faults(done)
+    assert tuple(trials) == LIES
+    assert [kind for kind, (trial,) in trials.items() if not trial["caught_by"]] == []
+    for (trial,) in trials.values():
+        assert "{workload}/{case}".format(**trial["caught_by"]) in trial["detail"]["lied_to"]
+
+
+@pytest.mark.long
+def test_upsets_are_caught_where_they_were_put(detect):
+    options = "--trials=4", "--upsets-at-once=1", "--patience=30"
+    done, trials = detect("upsets", *options, "--stressd=--workloads=vram,transfers")
+    assert_passes_clean_and_fails_with_faults(done)
+    assert {kind: len(each) for kind, each in trials.items()} == {"flipped_bit": 4, "stuck_bit": 4}
+    everything = trials["flipped_bit"] + trials["stuck_bit"]
+    assert {trial["detail"]["workload"] for trial in everything} == {"vram", "transfers"}
+    for trial in everything:
+        planted, found = trial["detail"], trial["caught_by"]
+        assert found["workload"] == planted["workload"]
+        if found["workload"] == "vram":
+            assert int(found["details"]["differing_bits"], 16) == 1 << planted["bit"]
+
+
+@pytest.mark.long
+def test_a_lie_that_is_never_reached_misses_its_target(detect):
+    options = "--patience=0.5", "--stressd=--workloads=memset"
+    done, _ = detect("lies:lost_graph_launch", *options)
+    assert done.returncode == 1
+    assert done.stdout.count("**missed**") == 1
+    assert "**missed** | 0 lies in 0 calls; never reached" in done.stdout
+
+
+def test_the_simulator_has_no_bad_units(detect):
+    done, _ = detect("units")
+    assert done.returncode == 2
+    assert "'units' is not one of clean, upsets, lies" in done.stderr

@@ -1,0 +1,41 @@
+import pytest
+
+from benchmarks.detection import safety, upsets
+from benchmarks.detection.shim import LIES
+from stressd.gpu import cuda
+from support.rig import BUILT_IN, CATALOG, Rig, open_context
+
+
+def test_every_kernel_is_known_to_be_safe_or_unsafe_to_lie_to():
+    """Read a new kernel for data that it uses as an address, an index or a loop's bound."""
+    kernels = {safety.name_of(it) for name in BUILT_IN for it in CATALOG.load(name).kernels}
+    assert kernels == safety.DATA_ONLY ^ safety.STEERED_BY_DATA
+
+
+def allowed(workload, case, kernels=None):
+    rig = Rig(open_context(), workload, case)
+    batches = rig.runner.build(rig.case, 0).batches
+    return {it for it in LIES if safety.may_lie(it, kernels or rig.workload.kernels, batches)}
+
+
+@pytest.mark.parametrize(
+    ("workload", "case"),
+    [("mem_pools", "lifetimes"), ("stream_order", "modules"), ("capture_modes", "in_turn")],
+)
+def test_work_is_not_reordered_beside_a_free_an_unload_or_a_capture(workload, case):
+    kinds = allowed(workload, case)
+    assert "dropped_memset" in kinds
+    assert not kinds & {*safety.LEAVE_WORK_BEHIND, "swapped_operations"}
+
+
+def test_no_operation_is_held_across_a_barrier():
+    assert "swapped_operations" in allowed("stream_order", "streams")
+    assert "swapped_operations" not in allowed("stream_order", "lanes")
+
+
+def test_a_workload_with_an_unknown_kernel_is_never_lied_to():
+    assert not allowed("stream_order", "streams", [upsets.UPSET])
+
+
+def test_the_kernel_that_changes_a_bit_compiles():
+    assert cuda.compile_source(upsets.UPSET.source, 90).startswith(b"\x7fELF")
