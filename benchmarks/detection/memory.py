@@ -7,7 +7,7 @@ from stressd.gpu.context import Context
 
 PIECE_BYTES = 16 << 10
 """A held buffer's failure names the start of a piece of this size."""
-_NAMES_WORDS = {"stressd.workloads.vram": True, "stressd.workloads.lib.held": False}
+_NAMES_WORDS = {"stressd.workloads.lib.vram_memory": True, "stressd.workloads.lib.held": False}
 """The modules that allocate such memory, and whether each failure in it names the word."""
 
 

@@ -20,15 +20,19 @@ DATA_ONLY = frozenset(
         *("gemm_kernels.checksum", "gemm_kernels.compare", "gemm_kernels.fill"),
         *("gemm_kernels.match", "gemm_kernels.project", "gemm_kernels.weigh"),
         "held.digest",
-        "sm_check.chains",
+        "sm_chains.chains",
+        *("sm_storage.async_copy", "sm_storage.cluster", "sm_storage.l1_cache"),
+        *("sm_storage.l2_cache", "sm_storage.make_table", "sm_storage.registers"),
+        "sm_storage.shared_memory",
         "thread_ids.visit",
         *("transfers.check", "transfers.make"),
-        "vram.sweep",
+        *("vram_kernels.hammer", "vram_kernels.sweep"),
+        *("vram_kernels.reread", "vram_kernels.scatter"),  # they use only sealed addresses
     }
 )
 """Kernels, as file.name, that stay in bounds and end whatever the memory that they read holds."""
 
-STEERED_BY_DATA = frozenset({"atomic_messages.converse", "vram.reread"})
+STEERED_BY_DATA = frozenset({"atomic_messages.converse"})
 """Kernels that take an address or an index from memory. Any unlisted one is treated likewise."""
 
 LEAVE_WORK_BEHIND = (

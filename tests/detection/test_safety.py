@@ -1,8 +1,10 @@
 import pytest
 
-from benchmarks.detection import safety, upsets
+from benchmarks.detection import in_worker, safety, upsets
+from benchmarks.detection.memory import Memory
 from benchmarks.detection.shim import LIES
 from stressd.gpu import cuda
+from stressd.gpu.context import Context
 from support.rig import BUILT_IN, CATALOG, Rig, open_context
 
 
@@ -35,6 +37,18 @@ def test_no_operation_is_held_across_a_barrier():
 
 def test_a_workload_with_an_unknown_kernel_is_never_lied_to():
     assert not allowed("stream_order", "streams", [upsets.UPSET])
+
+
+def test_upsets_go_to_chunks_and_held_buffers_but_no_workspace_or_arena(monkeypatch):
+    context, hooks = open_context(), in_worker.Hooks(None)
+    hooks.memory = Memory(context)
+    monkeypatch.setattr(Context, "call", Context.call)  # so that it is put back
+    in_worker._wrap(Context, "call", hooks.call)
+    gemm, vram = (Rig(context, name).runner._shared.state for name in ("gemm", "vram"))
+    assert {(it.span.start, it.workload, it.names_words) for it in hooks.memory.buffers} == {
+        *((buffer.address, "gemm", False) for buffer in gemm.buffers),
+        *((chunk.start, "vram", True) for chunk in vram.swept.chunks + vram.retained.chunks),
+    }
 
 
 def test_the_kernel_that_changes_a_bit_compiles():
