@@ -136,6 +136,7 @@ def on_device(round: Round[Options]) -> Play:
         source, target = round.state.buffers[lane.index :: 2]
         with watch.overwriting(source, 8 * made):
             lane.launch(MAKE, held.grid_for(round), BLOCK, source.address, made)
+        watch.read(target)  # for its end, which no copy reaches
         with watch.overwriting(target, 8 * words):
             copy = copier(lane, "cuMemcpyDtoDAsync", source.address, words)
             copy_and_check(round, lane, "a copy within the card", words, copy, target.address)

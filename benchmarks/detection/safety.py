@@ -12,7 +12,7 @@ from stressd.gpu.steps import Block, Call, Kind
 
 DATA_ONLY = frozenset(
     {
-        "atomic_updates.update_cells",
+        *("atomic_messages.converse", "atomic_updates.update_cells"),
         *("atomics.add_ten", "atomics.flood", "atomics.prepare"),
         *("blocks.audit", "blocks.stamp"),
         "capture_modes.square",
@@ -30,10 +30,10 @@ DATA_ONLY = frozenset(
         *("vram_kernels.reread", "vram_kernels.scatter"),  # they use only sealed addresses
     }
 )
-"""Kernels, as file.name, that stay in bounds and end whatever the memory that they read holds."""
+"""Kernels, as file.name, that stay in bounds and end whatever the memory that they read holds.
 
-STEERED_BY_DATA = frozenset({"atomic_messages.converse"})
-"""Kernels that take an address or an index from memory. Any unlisted one is treated likewise."""
+A workload with any other kernel is never lied to.
+"""
 
 LEAVE_WORK_BEHIND = (
     *("ignored_wait", "early_event_query", "early_event_sync"),

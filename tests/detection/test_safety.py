@@ -8,10 +8,10 @@ from stressd.gpu.context import Context
 from support.rig import BUILT_IN, CATALOG, Rig, open_context
 
 
-def test_every_kernel_is_known_to_be_safe_or_unsafe_to_lie_to():
+def test_every_kernel_is_known_to_be_safe_to_lie_to():
     """Read a new kernel for data that it uses as an address, an index or a loop's bound."""
     kernels = {safety.name_of(it) for name in BUILT_IN for it in CATALOG.load(name).kernels}
-    assert kernels == safety.DATA_ONLY ^ safety.STEERED_BY_DATA
+    assert kernels == safety.DATA_ONLY
 
 
 def allowed(workload, case, kernels=None):

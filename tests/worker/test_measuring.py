@@ -41,6 +41,8 @@ def test_work_that_is_fast_because_it_was_not_done_fails(speed):
 
         def cuEventRecord(self, event, stream):
             super().cuEventRecord(event, stream)
+            if not self.handles[event].timing:
+                return
             queue, self.idle = self.stream(stream), not self.idle
             vars(queue).pop("submit", None)
             if self.idle:

@@ -43,7 +43,7 @@ extern "C" __global__ void converse(u32 how, u32 turns, u32 key, u32 *messages, 
                                     u32 *noise, u32 noise_words, Tally *tally) {
     // Roles go by arrival, so that partners are as a rule on the card together.
     __shared__ u32 arrival;
-    if (threadIdx.x == 0) arrival = atomicAdd(&tally->arrivals, 1);
+    if (threadIdx.x == 0) arrival = atomicAdd(&tally->arrivals, 1) % gridDim.x;  // whatever it held
     __syncthreads();
     u32 pair = arrival / 3, role = arrival % 3;
     if (role == 2) {
