@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 def test_check_config_says_what_a_file_means_or_where_it_is_wrong(tmp_path):
     (path := tmp_path / "s.toml").write_text('Workloads = "memset"\n[memset]\nthreads = "3"')
     shown = in_process("check-config", path)
-    assert (shown.returncode, "memset: 12 of 12 cases; threads = 3" in shown.stdout) == (0, True)
+    assert (shown.returncode, "memset: 14 of 14 cases; threads = 3" in shown.stdout) == (0, True)
     path.write_text("\n[memset]\nthreads = 1000")
     shown = in_process("check-config", path)
     assert (shown.returncode, "s.toml: line 3: memset.threads" in shown.stderr) == (2, True)
