@@ -17,7 +17,7 @@ from stressd.gpu.sim.device import Device, SimContext, write
 from stressd.gpu.sim.memory import CAPACITY_BYTES, Memory, Refusal, host_bytes
 from stressd.gpu.sim.streams import Capture, Event, Stream, Work
 from stressd.gpu.status import Status
-from stressd.gpu.steps import Array
+from stressd.gpu.steps import Array, bytes_at
 from stressd.gpu.structs import MEMCPY_2D
 
 _GREATEST_PRIORITY = -5
@@ -301,7 +301,7 @@ class Core(Device):
         twin = kernel.twin
         assert twin is not None
         count = len(inspect.signature(twin).parameters) - 1
-        cells = (ctypes.c_uint64 * count).from_address(pointers)
+        cells = bytes_at(pointers, 8 * count).view(np.uint64).tolist()
         arguments = [ctypes.c_uint64.from_address(cell).value for cell in cells]
         return lambda: twin(launch, *arguments)
 
