@@ -1,11 +1,11 @@
 """A batch: the driver calls of one thread, as data."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from stressd.gpu.status import Status
-from stressd.gpu.steps import Array, Block, Call, Operand
+from stressd.gpu.steps import Array, Block, Call, Function, Operand, python_function
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,26 @@ class Batch:
         self.barriers = 0
         self.host_errors: list[Exception] = []
         self.borrowed: list[object] = []  # whatever the steps point into must outlive them
+        self._actions: list[Callable[[int], None]] = []
+
+    def host_function(self, action: Callable[[int], None]) -> Function:
+        """For a step that runs `action`. It reaches that through a list, which can be emptied."""
+        actions, errors, place = self._actions, self.host_errors, len(self._actions)
+        actions.append(action)
+
+        def guarded(index: int) -> int:
+            try:
+                actions[place](index)
+            except Exception as error:  # ctypes would swallow it
+                errors.append(error)
+            return 0
+
+        return python_function("host", guarded, 1)
+
+    def drop_host_code(self) -> None:
+        """Once it has been checked: a workload's closures and tracebacks may refer back to it."""
+        self._actions.clear()
+        self.host_errors.clear()
 
 
 def unreleased(batches: Sequence[Batch]) -> Iterator[tuple[str, int]]:

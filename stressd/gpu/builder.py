@@ -30,7 +30,6 @@ from stressd.gpu.steps import (
 PASSES_MAX = 1 << 20
 _INTEGERS = (int, np.integer)
 _WORD_MASK = (1 << 64) - 1
-_HOST_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_uint64)
 _MEMMOVE = Function("memmove", ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0, 0)
 # These sleep until the GPU is done, so being inside one proves no race.
 _WAITS = frozenset(
@@ -154,17 +153,8 @@ class Builder:
 
     def run_on_host(self, function: Callable[[int], None]) -> None:
         """Call a function here, with the number of the pass. It takes the GIL, so do so rarely."""
-
-        def guarded(index: int) -> None:
-            try:
-                function(index)
-            except Exception as error:  # ctypes would swallow it
-                self._batch.host_errors.append(error)
-
-        self._batch.borrowed.append(callback := _HOST_FUNCTION(guarded))
-        address = ctypes.cast(callback, ctypes.c_void_p).value or 0
         index = each(np.arange(self._passes)) if self._passes else 0
-        self._add(Kind.HOST_CALL, Function("host", address, 0), (index,))
+        self._add(Kind.HOST_CALL, self._batch.host_function(function), (index,))
 
     def barrier(self) -> None:
         """Wait for every other lane of the round. If they do not come, the round is void."""

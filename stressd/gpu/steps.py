@@ -93,7 +93,9 @@ class Call:
 def python_function(name: str, action: Callable[..., int], argument_count: int) -> Function:
     """For the C loop to call as it would the driver."""
     callback = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * argument_count)(action)
-    return Function(name, ctypes.cast(callback, ctypes.c_void_p).value or 0, 0, callback)
+    # Not ctypes.cast, which makes the callback refer to itself, so that it outlives its round.
+    address = ctypes.c_uint64.from_address(ctypes.addressof(callback)).value
+    return Function(name, address, 0, callback)
 
 
 def address_of(array: Array) -> int:

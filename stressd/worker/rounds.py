@@ -200,6 +200,15 @@ class LiveRound:
     def check(self) -> None:
         """Run the case's checks, if the round ran to its end. Its lanes hold what they find."""
         try:
+            self._check()
+        finally:
+            # The case's code may refer to this round, which would then wait for the collector.
+            del self._play, self._deferred
+            for lane in self.batches:
+                lane.drop_host_code()
+
+    def _check(self) -> None:
+        try:
             if not self.clean:
                 self._play.close()
                 return  # what a lane compared before the round broke still stands
@@ -228,5 +237,8 @@ class LiveRound:
                         lane.comparisons.pop(0)()
                     except Exception as error:
                         first = first or error
-        if first:
-            raise first
+        try:
+            if first:
+                raise first
+        finally:
+            del first  # its traceback holds this frame
