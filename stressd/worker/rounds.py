@@ -213,8 +213,8 @@ class LiveRound:
                 self._play.close()
                 return  # what a lane compared before the round broke still stands
             for lane in self.batches:
-                for error in lane.host_errors:
-                    raise error
+                if lane.host_errors:
+                    raise lane.host_errors[0]
             for check in self._deferred:
                 check()
             if next(self._play, "ended") is None:
