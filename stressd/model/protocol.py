@@ -30,6 +30,7 @@ ENVIRONMENT = {
     # Each queue costs every context 10 MB of host memory.
     "CUDA_DEVICE_MAX_CONNECTIONS": "12",
     # Grow the heap in large steps and keep what is freed: a tenth more memsets on some hosts.
+    # The worker gives it back at intervals instead.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
     "MALLOC_TOP_PAD_": str(16 << 20),

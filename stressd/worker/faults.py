@@ -91,7 +91,7 @@ class FaultQueue:
     def settle(self, round: LiveRound) -> None:
         """Take back a fault that its round ended too soon to reach."""
         with self._lock:
-            if round.clean and round.duration_ns and not round.delay_ns:
+            if self._faults and round.clean and round.duration_ns and not round.delay_ns:
                 call_ns = round.duration_ns * len(round.batches) / max(round.tally.calls, 1)
                 self._healthy_call_ns[round.case].append(call_ns)
             planted = self._planted.pop(round, None)

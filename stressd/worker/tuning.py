@@ -10,6 +10,7 @@ import sys
 _SWITCH_INTERVAL_SECONDS = 1e-4
 _GC_ALLOCATIONS = 50_000
 _SIMULATOR_NICENESS = 9
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
 
 
 def before_start() -> None:
@@ -24,7 +25,16 @@ def yield_the_cpu() -> None:
 
 
 def before_load() -> None:
-    gc.collect()
+    release_unused_memory()  # what compiling left behind
     gc.freeze()
-    with contextlib.suppress(AttributeError):  # not glibc
-        ctypes.CDLL(None).malloc_trim(0)  # what compiling left behind
+
+
+def release_unused_memory() -> None:
+    """Takes some milliseconds, and the next rounds must fault their pages in again.
+
+    Each thread's heap keeps every page that it has ever touched, and as arrays land in new places
+    that only rises. The collector counts objects and not bytes, so alone it may not come for hours.
+    """
+    gc.collect()
+    if _malloc_trim:
+        _malloc_trim(ctypes.c_size_t(0))

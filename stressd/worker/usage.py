@@ -1,8 +1,9 @@
-"""Reports what the worker holds, for the supervisor to watch for leaks."""
+"""Gives back what the worker has freed, and reports what it holds, to be watched for leaks."""
 
 import os
 import re
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,8 +12,11 @@ import numpy as np
 from stressd.gpu.constants import Attribute
 from stressd.gpu.context import Context
 from stressd.model import protocol
+from stressd.worker import tuning
 from stressd.worker.faults import FaultQueue
 from stressd.worker.reporter import Reporter
+
+_RELEASE_SECONDS_MAX = 30
 
 
 def report_usage(
@@ -25,7 +29,12 @@ def report_usage(
     """On a thread of its own, since the driver can keep it waiting for seconds."""
     try:
         context.enter_thread()
+        released = time.monotonic()
         while True:
+            # Twice a window, so that each one's lowest reading is of memory that is in use.
+            if time.monotonic() - released >= min(window_seconds / 2, _RELEASE_SECONDS_MAX):
+                tuning.release_unused_memory()
+                released = time.monotonic()
             faults.leak(window_seconds)
             reporter.send(protocol.Usage(dict(_measure(context))))
             if stop.wait(min(1, window_seconds / 4)):
