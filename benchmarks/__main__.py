@@ -6,20 +6,20 @@ from pathlib import Path
 
 import click
 
-from benchmarks import burn, fleet, monitoring, rates, service
+from benchmarks import burn, fleet, growth, monitoring, rates, service
 from benchmarks.bench import Bench
 
 USUAL = (rates.memset, rates.device_flags, rates.capture_modes, rates.atomics, rates.mix)
 BURN = (burn.gemm, burn.vram, burn.transfers, burn.burn_in)
-ON_REQUEST = (service.scrape, service.scale, service.restarts, service.recovery)
+ON_REQUEST = (service.scrape, service.scale, service.restarts, service.recovery, growth.growth)
 AT_SCALE = (fleet.fleet, monitoring.prometheus)
 GROUPS = {group.__name__: group for group in (*USUAL, *BURN, *ON_REQUEST, *AT_SCALE)}
 
 
 @click.command()
 @click.argument("groups", nargs=-1, type=click.Choice(list(GROUPS)))
-@click.option("--gpu", default="0", help="The card, by nvidia-smi index.")
-@click.option("--seconds", default=2.0, type=click.FloatRange(2, 300), help="For each figure.")
+@click.option("--gpu", default="0", help="The card, by nvidia-smi index; for growth, or sim.")
+@click.option("--seconds", default=2.0, type=click.FloatRange(2, 604800), help="For each figure.")
 def main(groups: tuple[str, ...], gpu: str, seconds: float) -> None:
     """Run the groups that are named, or else those that time the workloads."""
     met = True
