@@ -17,6 +17,7 @@ from stressd.worker.tracing import trace_of
 from support.rig import EVERY_CASE, Rig, open_context
 
 ROUNDS_MAX, STRETCH = 48, 4
+clear_caches = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +49,7 @@ def levels_off(rig):
         assert rig.play(number).checked
         settle(rig)
         assert gc.collect() == 0, "a round left a reference cycle"
+        clear_caches()  # Python's own holds the names of attributes
         blocks[number] = sys.getallocatedblocks()
         if number >= STRETCH and blocks[number] <= blocks[number - STRETCH]:
             return True
