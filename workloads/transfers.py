@@ -46,7 +46,7 @@ Copy = Callable[[int, Array], object]
 @dataclass(frozen=True)
 class Options:
     size: int = option(
-        4 << 20,
+        16 << 20,
         "Bytes in a copy. One within the card has 16 times as many, up to 128 MiB.",
         parse=parse_size,
         low=4096,
@@ -73,6 +73,7 @@ class State:
     buffers: list[held.Buffer]
     """A source and a target for each lane that copies within the card."""
     context: int
+    source_sum: int
     on_peers: dict[Peer, int] = field(default_factory=dict)
     missed: list[str] = field(default_factory=list)
     covered: set[str] = field(default_factory=set)
@@ -88,7 +89,7 @@ def set_up(gpu: Gpu, options: Options) -> State:
     targets = [pinned(2 * words).reshape(2, words) for _ in range(options.threads)]
     size_bytes = 8 * (words_within(words) + WINDOW_STEP * WINDOWS)
     buffers = [held.Buffer(gpu, size_bytes) for _ in range(4)]
-    state = State(words, source, targets, buffers, gpu.get("cuCtxGetCurrent", OUT))
+    state = State(words, source, targets, buffers, gpu.get("cuCtxGetCurrent", OUT), source.sum())
     state.missed += gpu.peers_missed
     for peer in gpu.peers:
         try:
@@ -130,10 +131,12 @@ def on_device(round: Round[Options]) -> Play:
     words = words_within(round.state.words)
     made = words + WINDOW_STEP * WINDOWS
     for lane in round.lanes(2):
+        lane.afterwards(partial(round.concerns, part="memory"))
         watch = held.Watch(round, lane)
         source, target = round.state.buffers[lane.index :: 2]
         with watch.overwriting(source, 8 * made):
             lane.launch(MAKE, held.grid_for(round), BLOCK, source.address, made)
+        watch.read(target)  # for its end, which no copy reaches
         with watch.overwriting(target, 8 * words):
             copy = copier(lane, "cuMemcpyDtoDAsync", source.address, words)
             copy_and_check(round, lane, "a copy within the card", words, copy, target.address)
@@ -183,9 +186,21 @@ def copier(lane: Lane, call: str, source: int, words: int) -> Copy:
     return lambda to, offsets: lane.call(call, to, each(source + offsets), 8 * words, lane.stream)
 
 
+def blame_the_link(round: Round[Options], lane: Lane) -> None:
+    """For wrong data, unless the host's own copy of the pattern has changed."""
+
+    def blame() -> None:
+        if lane.failed:  # a pattern that is in a core's cache is slower to copy
+            intact = round.state.source.sum() == round.state.source_sum
+            round.concerns(part="link" if intact else "host")
+
+    lane.afterwards(blame)
+
+
 def upload(round: Round[Options], lane: Lane) -> None:
     copy = copier(lane, "cuMemcpyHtoDAsync", round.state.source.ctypes.data, round.state.words)
     copy_and_check(round, lane, "a copy to the card", round.state.words, copy)
+    blame_the_link(round, lane)
 
 
 def download(round: Round[Options], lane: Lane, copies: int) -> None:
@@ -222,6 +237,7 @@ def download(round: Round[Options], lane: Lane, copies: int) -> None:
         lane.wait()
         compare(1, last)
     lane.count(bytes=8 * state.words * firsts.size)
+    blame_the_link(round, lane)
 
 
 def copy_and_check(

@@ -1,6 +1,7 @@
 """A lane: one thread's calls in one round, and what it must find afterwards."""
 
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -13,7 +14,7 @@ from stressd.api.lane_batch import LaneBatch, Timing
 from stressd.common.errors import Skip
 from stressd.gpu.backend import Kernel
 from stressd.gpu.builder import OUT, Argument, Builder
-from stressd.gpu.constants import EventFlag
+from stressd.gpu.constants import EventFlag, FunctionAttribute
 from stressd.gpu.status import ONLY_SUCCESS
 from stressd.gpu.steps import Array, Call, Function
 from stressd.gpu.structs import KERNEL_NODE_PARAMS
@@ -21,6 +22,7 @@ from stressd.model.failure import Failure
 from stressd.model.trace import Difference
 
 _DIFFERENCES_MAX = 256
+_SHARED_BYTES_UNASKED = 48 << 10
 
 
 class Lane(Builder):
@@ -33,12 +35,14 @@ class Lane(Builder):
         resolve: Callable[[str], Function],
         kernels: Mapping[Kernel, int],
         pause: Callable[[], bool] | None = None,
+        pause_after: Call | None = None,
     ) -> None:
         super().__init__(batch, resolve)
         self.index = batch.index
         self.stream = batch.stream
         """A non-blocking stream of this lane's own."""
         self._sleeping_event, self._kernels, self._pause = sleeping_event, kernels, pause
+        self._pause_after = pause_after
 
     def launch(
         self,
@@ -49,18 +53,24 @@ class Lane(Builder):
         stream: Argument = None,
         allow: Sequence[int] = ONLY_SUCCESS,
         function: Argument = None,
+        shared_bytes: int = 0,
     ) -> Call:
         """Launch one of the workload's kernels, by default on this lane's stream.
 
         `function` is the kernel's handle in a module that the round loaded itself.
+        `shared_bytes` is each block's dynamic shared memory, up to all that the card allows.
         """
         loaded = self._function(kernel)
+        handle = loaded if function is None else function
+        if shared_bytes > _SHARED_BYTES_UNASKED:
+            limit = FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self.call("cuFuncSetAttribute", handle, limit, shared_bytes)
         return self.call(
             "cuLaunchKernel",
-            loaded if function is None else function,
+            handle,
             *_three(grid),
             *_three(block),
-            0,
+            shared_bytes,
             self.stream if stream is None else stream,
             self._pointers(arguments),
             None,
@@ -123,15 +133,17 @@ class Lane(Builder):
                 self.release("cuEventDestroy", event)
 
     def pause_point(self) -> None:
-        """Under a pulsed load, sleep here while the load is off. That is at most 9 s."""
+        """Sleep here while the load is switched off. That is at most 9 s."""
+        if not (pause := self._pause):
+            return
+        batch = weakref.proxy(self._batch)  # it holds `sleep`, and a cycle would be freed late
 
         def sleep(_: int) -> None:
             start_ns = time.monotonic_ns()
-            if self._pause and self._pause():
-                self._batch.paused_ns += time.monotonic_ns() - start_ns
+            if pause():
+                batch.paused_ns += time.monotonic_ns() - start_ns
 
-        if self._pause:
-            self.run_on_host(sleep)
+        self.run_on_host(sleep, after=self._pause_after)
 
     def mark(self, data: Array) -> None:
         """Say that host data is complete here, and that every element of it will be checked."""
@@ -234,6 +246,11 @@ class Lane(Builder):
         if not measured:
             self._batch.differences[-1] = differences
 
+    @property
+    def failed(self) -> bool:
+        """Whether a check of this lane's has found wrong data so far."""
+        return bool(self._batch.failures)
+
     def count(self, checks: int = 0, *, bytes: int = 0, flops: int = 0) -> None:
         """Count operations that were verified by other means than `expect`, and the work done."""
         self._batch.checks += int(checks)
@@ -254,7 +271,8 @@ class Lane(Builder):
     ) -> None:
         """Report wrong data that was found by other means than `expect`."""
         details = {k: v if isinstance(v, str) else int(v) for k, v in (details or {}).items()}
-        about = "".join(f"; {key.replace('_', ' ')} {value}" for key, value in details.items())
+        shown = (pair for pair in details.items() if pair[0] not in ("part", "unit"))
+        about = "".join(f"; {key.replace('_', ' ')} {value}" for key, value in shown)
         if not measured:
             self._batch.differences.append(
                 [Difference(int(operation), int(offset), expected, actual)]

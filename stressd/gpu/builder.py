@@ -151,10 +151,16 @@ class Builder:
         if after is not None:
             step.always, step.guard = True, (after.records_address, self._stride(after), 0)
 
-    def run_on_host(self, function: Callable[[int], None]) -> None:
-        """Call a function here, with the number of the pass. It takes the GIL, so do so rarely."""
+    def run_on_host(self, function: Callable[[int], None], *, after: Call | None = None) -> None:
+        """Call a function here, with the number of the pass. It takes the GIL, so do so rarely.
+
+        With `after`, the step is skipped, at no cost, unless that call has succeeded.
+        """
         index = each(np.arange(self._passes)) if self._passes else 0
-        self._add(Kind.HOST_CALL, self._batch.host_function(function), (index,))
+        step = self._add(Kind.HOST_CALL, self._batch.host_function(function), (index,))
+        if after is not None:
+            self._batch.borrowed.append(after)
+            step.guard = (after.records_address, self._stride(after), 0)
 
     def barrier(self) -> None:
         """Wait for every other lane of the round. If they do not come, the round is void."""
