@@ -30,7 +30,6 @@ from stressd.gpu.steps import (
 PASSES_MAX = 1 << 20
 _INTEGERS = (int, np.integer)
 _WORD_MASK = (1 << 64) - 1
-_HOST_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_uint64)
 _MEMMOVE = Function("memmove", ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0, 0)
 # These sleep until the GPU is done, so being inside one proves no race.
 _WAITS = frozenset(
@@ -157,18 +156,8 @@ class Builder:
 
         With `after`, the step is skipped, at no cost, unless that call has succeeded.
         """
-        errors = self._batch.host_errors
-
-        def guarded(index: int) -> None:
-            try:
-                function(index)
-            except Exception as error:  # ctypes would swallow it
-                errors.append(error)
-
-        self._batch.borrowed.append(callback := _HOST_FUNCTION(guarded))
-        address = ctypes.c_void_p.from_buffer(callback).value or 0  # `cast` would make a cycle
         index = each(np.arange(self._passes)) if self._passes else 0
-        step = self._add(Kind.HOST_CALL, Function("host", address, 0), (index,))
+        step = self._add(Kind.HOST_CALL, self._batch.host_function(function), (index,))
         if after is not None:
             self._batch.borrowed.append(after)
             step.guard = (after.records_address, self._stride(after), 0)
