@@ -50,9 +50,10 @@ def load(bench: Bench, seconds: float, *arguments: str) -> Load:
         return Load(rates, watts / last["stressd_gpu_power_limit_watts"], run.stop())
 
 
-def _ratio(what: str, ours: float, theirs: float, unit: str, scale: float) -> Row:
+def _ratio(what: str, ours: float, theirs: float, unit: str, least: float = 0.97) -> Row:
+    scale = 1e12 if unit == "TFLOP/s" else 1e9
     detail = f"{ours / scale:,.4g} against {theirs / scale:,.4g} {unit}"
-    return Row(what, detail, ours / theirs, "x", 0.9)
+    return Row(what, detail, ours / theirs, "x", least)
 
 
 def gemm(bench: Bench) -> Iterator[Row]:
@@ -61,14 +62,14 @@ def gemm(bench: Bench) -> Iterator[Row]:
         ours = load(bench, seconds, "--workloads=gemm", f"--set=gemm.cases={case}")
         theirs = bench.baselines.bare(case, seconds / 2)
         what = f"gemm `{case}`"
-        yield _ratio(f"{what}, to cuBLASLt", ours.rates["gemm", "flops"], theirs, "TFLOP/s", 1e12)
+        yield _ratio(f"{what}, to cuBLASLt", ours.rates["gemm", "flops"], theirs, "TFLOP/s")
         yield Row(f"{what}, mean power", "of the limit", 100 * ours.power_share, "%", 97)
 
 
 def vram(bench: Bench) -> Iterator[Row]:
     ours = load(bench, 2 * bench.seconds, "--workloads=vram").rates["vram", "bytes"]
     theirs = bench.baselines.bare("memset", bench.seconds)
-    yield _ratio("vram, to a device memset", ours, theirs, "GB/s", 1e9)
+    yield _ratio("vram, to a device memset", ours, theirs, "GB/s", 0.9)
 
 
 def transfers(bench: Bench) -> Iterator[Row]:
@@ -76,7 +77,7 @@ def transfers(bench: Bench) -> Iterator[Row]:
         ours = load(bench, bench.seconds, "--workloads=transfers", f"--set=transfers.cases={case}")
         theirs = bench.baselines.bare(case, bench.seconds)
         what = f"transfers `{case}`, to bare pinned copies"
-        yield _ratio(what, ours.rates["transfers", "bytes"], theirs, "GB/s", 1e9)
+        yield _ratio(what, ours.rates["transfers", "bytes"], theirs, "GB/s")
 
 
 def burn_in(bench: Bench) -> Iterator[Row]:
@@ -85,7 +86,7 @@ def burn_in(bench: Bench) -> Iterator[Row]:
     workloads = ours.report["gpus"][0]["workloads"]
     gap, name = max((each["longest_gap_seconds"], name) for name, each in workloads.items())
     yield Row(
-        "burn-in, mean power", f"of the limit, {seconds:g} s", 100 * ours.power_share, "%", 95
+        "burn-in, mean power", f"of the limit, {seconds:g} s", 100 * ours.power_share, "%", 97
     )
-    yield Row("burn-in, memsets", "checked", ours.rates["memset", "checks"] / 1e3, "k/s", 100)
-    yield Row("burn-in, longest time without a check", name, gap, " s", most=5)
+    yield Row("burn-in, memsets", "checked", ours.rates["memset", "checks"] / 1e3, "k/s", 200)
+    yield Row("burn-in, longest time without a check", name, gap, " s", most=1)

@@ -23,7 +23,9 @@ def memset(bench: Bench) -> Iterator[Row]:
             options = seen.report["settings"]["memset"]
             numbers = options["per_round"] // threads, options["remake_every"]
             what = f"memset `{case}`, {threads} threads"
-            yield ratio(f"{what}, to C++", ours, bench.baselines.rate(mode, threads, *numbers), 0.9)
+            least = 0.95 if (mode, threads) == ("shared", 127) else 0.9
+            theirs = bench.baselines.rate(mode, threads, *numbers)
+            yield ratio(f"{what}, to C++", ours, theirs, least)
             if (mode, threads) == ("separate", 16):
                 pageable = bench.baselines.rate("pageable", threads)
                 yield ratio(f"{what}, to one-at-a-time pageable C++", ours, pageable, 5)

@@ -72,6 +72,9 @@ class Options:
     products: int = option(
         48, "Products for each of the two lanes in a round.", low=2, high=256, simulated=2
     )
+    overlap: bool = option(
+        False, "Let the two lanes' products run at the same time. That takes more energy for each."
+    )
 
 
 @dataclass
@@ -87,6 +90,7 @@ class State:
     workspace_bytes: int
     events: list[int]
     """The end of each lane's latest product."""
+    overlap: bool
 
     @property
     def buffers(self) -> list[held.Buffer]:
@@ -116,6 +120,7 @@ def set_up(gpu: Gpu, options: Options) -> State:
         [gpu.get("cuMemAlloc", OUT, workspace_bytes) for _ in range(LANES)],
         workspace_bytes,
         [gpu.get("cuEventCreate", OUT, EventFlag.DISABLE_TIMING) for _ in range(LANES)],
+        options.overlap,
     )
 
 
@@ -146,7 +151,8 @@ def multiply(lane: Lane, state: State, plan: Plan, output: int, alpha: Argument)
     operands = a.address, plan.input_layout, b.address, plan.input_layout
     result = output, plan.output_layout
     # A product's blocks share their inputs in the L2 cache only if they all start together.
-    lane.call("cuStreamWaitEvent", lane.stream, state.events[1 - lane.index], 0)
+    if not state.overlap:
+        lane.call("cuStreamWaitEvent", lane.stream, state.events[1 - lane.index], 0)
     lane.call(
         "cublasLtMatmul",
         *(state.handle, plan.operation, alpha, *operands, zero, *result, *result, plan.algorithm),

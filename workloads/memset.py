@@ -233,19 +233,21 @@ def copy_sizes(round: Round[Options]) -> Play:
     starts = sent.ctypes.data, first.on_device(lane), second.on_device(lane), seen.ctypes.data
     kinds = MemoryType.HOST, MemoryType.DEVICE, MemoryType.DEVICE, MemoryType.HOST
     for hop, name in enumerate(("HtoD", "DtoD", "DtoH")):
-        source, to = (each(starts[n] + places[n].offsets) for n in (hop, hop + 1))
+        # CUDA may refuse a 2D copy within the card, unless it chose the pitches itself.
+        origin = 0 if pitched and name == "DtoD" else hop
+        source, to = (each(starts[n] + places[n].offsets) for n in (origin, hop + 1))
         width = each(shapes.widths)
         with lane.repeat(shapes.count):
             if not pitched:
                 lane.call(f"cuMemcpy{name}Async", to, source, width, lane.stream, waits=pageable)
                 continue
             fields: dict[str, Argument] = {"WidthInBytes": width, "Height": each(shapes.heights)}
-            for side, n, at in (("src", hop, source), ("dst", hop + 1, to)):
+            for side, n, at in (("src", origin, source), ("dst", hop + 1, to)):
                 fields[side + kinds[n].name.title()] = at
                 fields |= {f"{side}MemoryType": kinds[n], f"{side}Pitch": each(places[n].pitches)}
             lane.call("cuMemcpy2DAsync", lane.struct(MEMCPY_2D, **fields), lane.stream)
     first.read_back(lane, starts[1], "a copy to the card")
-    second.read_back(lane, starts[2], "a copy within the card")
+    second.read_back(lane, starts[2], f"a copy {'to' if pitched else 'within'} the card")
     last.expect(lane, seen, "a copy to the host")
     lane.wait()
     yield

@@ -53,7 +53,7 @@ class Options:
         high=16 << 20,
         simulated=4096,
     )
-    copies: int = option(64, "Copies for each lane in a round.", low=2, high=1024, simulated=2)
+    copies: int = option(32, "Copies for each lane in a round.", low=2, high=1024, simulated=2)
     threads: int = option(
         lambda machine: min(max(machine.cores * 3 // 4, 2), 12),
         "Lanes that copy to the host and compare there. By default 3/4 of the usable cores for "

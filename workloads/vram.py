@@ -58,7 +58,7 @@ class Passes:
 
     def __init__(self, round: Round[Options], region: Region, lanes: int = LANES) -> None:
         self.round, self.region = round, region
-        self.lanes = round.lanes(min(lanes, len(region.chunks)))
+        self.lanes = round.lanes(min(lanes, LANES, len(region.chunks)))
 
     def write(self, pattern: int, key_at: Callable[[int], int], flip: int, down: bool) -> None:
         for lane, chunks, held in self.shares(self.region, down=down):
@@ -191,7 +191,7 @@ def random_words(round: Round[Options], lanes: int = LANES) -> tuple[Passes, int
 
 def block_move(round: Round[Options]) -> Play:
     """From a lane's last chunk to its first, each is checked and copied over the one after it."""
-    passes, _ = random_words(round, lanes=min(max(len(round.state.swept.chunks) // 2, 1), LANES))
+    passes, _ = random_words(round, lanes=max(len(round.state.swept.chunks) // 2, 1))
     for lane, chunks, held in passes.shares(passes.region, down=True):
         starts, sizes = spans(chunks)
         places = reports(round, lane, sizes // 8)

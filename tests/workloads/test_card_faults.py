@@ -12,8 +12,8 @@ from stressd.gpu.inject import plant, replace_call
 from stressd.gpu.sim import SimBackend
 from stressd.gpu.sim.driver import Driver
 from stressd.gpu.sim.memory import Refusal
-from stressd.workloads import gemm
-from stressd.workloads.lib import sm_chains, sm_storage
+from stressd.workloads import gemm, vram
+from stressd.workloads.lib import sm_chains, sm_storage, vram_memory
 from support.bugs import caught, run, with_twin
 from support.command import until
 from support.rig import EVERY_CASE, Rig, open_context
@@ -249,8 +249,9 @@ def test_a_lane_that_stalls_neither_hides_decay_nor_spoils_the_retained_region()
 
 
 @pytest.mark.parametrize("case", ["inversions", "random"])
-def test_a_wrong_bit_is_reported_though_the_round_then_goes_void(context, case):
+def test_a_wrong_bit_is_reported_though_the_round_then_goes_void(context, case, monkeypatch):
     """The sweep repairs what it finds, so no later round would see it."""
+    monkeypatch.setattr(vram, "LANES", 2)
     spoilt = []
 
     def spoil(_round, lane, mark):
@@ -273,6 +274,16 @@ def test_every_round_reads_the_retained_region(case):
     context.backend.driver.memory.view(start, 1)[0] ^= 1
     rig.play(1)
     assert only_failure(rig).details["address"] == hex(start)
+
+
+@pytest.mark.parametrize("case", VRAM_CASES)
+def test_many_chunks_of_uneven_sizes_on_every_lane(monkeypatch, case):
+    monkeypatch.setattr(vram_memory, "CHUNK_BYTES", 7 << 14)
+    rig = run(Driver(), "vram", case, rounds=2)
+    rig.play(2, lambda round: plant("corrupt", rig.context, round.batches, round.rng, lambda: None))
+    assert only_failure(rig).differing == 1
+    rig.runner.run_final_check()
+    assert rig.findings == []
 
 
 def test_a_block_move_that_is_lost():
@@ -335,18 +346,28 @@ def test_storage_that_garbles_a_good_table_is_blamed_on_its_sm(case):
     def one_bad_sm(twin, launch, table, words, key, repeats, out):
         twin(launch, table, words, key, repeats, out)
         word = launch.array(table, np.uint32, words)[7]
-        launch.array(out, np.uint32, 13)[8:] = 3, 7, word, word ^ 4, word
+        launch.array(out, np.uint32, 14)[9:] = 3, 7, word, word ^ 4, word
 
     failure = caught(with_twin(case, one_bad_sm), "sm_check", case)
     assert (failure.offset, failure.differing) == (7, 3)
     assert failure.details == {"sm": 1, "wrong_sms": 1, "unit": case}
 
 
+def test_a_word_that_stays_wrong_between_two_sms_is_blamed_on_neither():
+    def wrong_twice(twin, launch, table, words, key, repeats, out):
+        twin(launch, table, words, key, repeats, out)
+        word = launch.array(table, np.uint32, 1)[0]
+        launch.array(out, np.uint32, 16)[9:] = 2, 0, word, word ^ 4, word, 0, 1
+
+    failure = caught(with_twin("cluster", wrong_twice), "sm_check", "cluster")
+    assert failure.details == {"part": "chip", "unit": "cluster"}
+
+
 def test_an_sm_that_spoils_the_table_is_not_taken_for_bad_memory():
     def miscompute(twin, launch, table, words, key, again, out):
         twin(launch, table, words, key, again, out)
         launch.array(table, np.uint32, 1)[0] ^= 1
-        launch.array(out, np.uint32, 14).view(sm_storage.RECORD)["miscomputed"][1] = 1
+        launch.array(out, np.uint32, 16).view(sm_storage.RECORD)["miscomputed"][1] = 1
 
     (failure,) = run(with_twin("make_table", miscompute), "sm_check", "l1_cache").failures
     assert failure.details == {"sm": 1, "wrong_sms": 1, "unit": "integer"}

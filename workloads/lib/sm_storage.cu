@@ -2,11 +2,11 @@
 // Every block enters what it found under its SM. sm_storage.py says how each kernel is launched.
 typedef unsigned int u32;
 
-enum { BLOCK = 256, SMS_MAX = 1024, REGISTERS = 240, WINDOW = 8192, CLUSTER = 4 };
+enum { BLOCK = 256, SMS_MAX = 1024, REGISTERS = 240, WINDOW = 8192 };
 constexpr u32 ODD = 0x9e3779b1;
 
 struct Record {
-    u32 blocks, wrong, index, expected, actual, in_table, miscomputed;
+    u32 blocks, wrong, index, expected, actual, in_table, miscomputed, wrong_twice;
 };
 
 Record &own_record(Record *records) {
@@ -158,14 +158,21 @@ u32 in_block(const u32 *window, u32 rank) {
     return there;
 }
 
-// A block writes a window of the table into a second block's shared memory, and a third reads it.
-extern "C" __global__ void __cluster_dims__(CLUSTER) CHECK(cluster) {
+u32 load(u32 address) {
+    u32 seen;
+    asm volatile("ld.volatile.shared::cluster.u32 %0, [%1];" : "=r"(seen) : "r"(address) : "memory");
+    return seen;
+}
+
+// A block writes a window of the table into its partner's shared memory, and they take turns to read
+// it. Larger clusters do not reach every SM of a chip that has some switched off.
+extern "C" __global__ void __cluster_dims__(2) CHECK(cluster) {
     __shared__ u32 window[WINDOW];
     Findings findings;
-    u32 rank = blockIdx.x % CLUSTER;
+    u32 rank = blockIdx.x % 2, wrong_twice = 0;  // in shared memory itself, by the fault of either SM
     cluster_barrier();  // a block's memory may be reached only while it is running
     for (u32 pass = 0; pass < repeats; pass++) {
-        u32 written = (rank + 1 + pass % (CLUSTER - 1)) % CLUSTER, read = (written + 1) % CLUSTER;
+        u32 written = 1 - rank, read = pass % 2 ? written : rank;
         u32 to = in_block(window, written), first = (pass + written) * WINDOW % words;
         for (u32 i = threadIdx.x; i < WINDOW; i += blockDim.x) {
             u32 loaded = table[first + i];
@@ -173,14 +180,17 @@ extern "C" __global__ void __cluster_dims__(CLUSTER) CHECK(cluster) {
             asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(to + 4 * i), "r"(loaded) : "memory");
         }
         cluster_barrier();
-        u32 from = in_block(window, read), seen;
+        u32 from = in_block(window, read);
         first = (pass + read) * WINDOW % words;
         for (u32 i = threadIdx.x; i < WINDOW; i += blockDim.x) {
-            asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(seen) : "r"(from + 4 * i) : "memory");
-            findings.compare(first + i, word(key, first + i), seen);
+            u32 right = word(key, first + i), seen = load(from + 4 * i), again = load(from + 4 * i);
+            findings.compare(first + i, right, seen);
+            findings.compare(first + i, right, again);
+            wrong_twice += seen != right && again != right;
         }
         cluster_barrier();
     }
+    atomicAdd(&own_record(records).wrong_twice, wrong_twice);
     findings.enter(table, records);
 }
 #else

@@ -12,7 +12,7 @@ from .sm_chains import ODD, SMS_MAX, SMS_NAMED_MAX
 
 REGISTERS, WINDOW = 240, 8192  # as in sm_storage.cu
 BLOCKS_PER_SM = 4  # a multiple of the size of a cluster
-FIELDS = "blocks", "wrong", "index", "expected", "actual", "in_table", "miscomputed"
+FIELDS = "blocks", "wrong", "index", "expected", "actual", "in_table", "miscomputed", "wrong_twice"
 RECORD = np.dtype([(name, "u4") for name in FIELDS])
 
 
@@ -42,7 +42,7 @@ STORAGE = [
     Storage("async_copy", "cp.async of 4, 8 and 16 bytes.", lambda _: 16 * WINDOW, capability=80),
     Storage(
         "cluster",
-        "Blocks of a cluster write and read each other's shared memory.",
+        "Two blocks of a cluster write and read each other's shared memory.",
         lambda _: 16 * WINDOW,
         capability=90,
     ),
@@ -50,7 +50,7 @@ STORAGE = [
 
 
 BETWEEN_SMS = {"l2_cache": "cache", "cluster": "chip"}
-"""An SM may only have been handed wrong data there, so if several were, none is named."""
+"""An SM may only have been handed wrong data there, so it is named only if none other saw any."""
 
 
 def table_of(key: int, indices: Array) -> Array:
@@ -69,7 +69,7 @@ def report_wrong_words(lane: Lane, name: str, key: int, table_at: int, records: 
             details={"sm": sm, "wrong_sms": len(spoilers), "unit": "integer"},
         )
     for sm in wrong[: 0 if spoilers.size else SMS_NAMED_MAX]:
-        _, count, index, expected, actual, in_table, _ = map(int, records[sm].tolist())
+        _, count, index, expected, actual, in_table, _, twice = map(int, records[sm].tolist())
         right = int(table_of(key, np.array([index]))[0])
         details: dict[str, int | str]
         # It is then memory or the L2 cache, which every SM shares.
@@ -77,7 +77,7 @@ def report_wrong_words(lane: Lane, name: str, key: int, table_at: int, records: 
             what, expected, actual = f"the table for {name}, as SM {sm} read it", right, in_table
             address = f"{table_at + 4 * index:#x}"
             details = {"part": "cache" if name == "l2_cache" else "memory", "address": address}
-        elif name in BETWEEN_SMS and len(wrong) > 1:
+        elif name in BETWEEN_SMS and (twice or len(wrong) > 1):
             what, details = f"{name} on SM {sm}", {"part": BETWEEN_SMS[name], "unit": name}
         else:
             what, details = f"{name} on SM {sm}", {"sm": sm, "wrong_sms": len(wrong), "unit": name}
