@@ -13,7 +13,7 @@ from benchmarks.bench import Bench, Row
 from benchmarks.running import running
 from stressd.gpu.steps import Array
 
-_SECONDS_MIN = 60
+_SECONDS_MIN = 90  # so that the worker gives back what it has freed in every part
 _PARTS = 10
 _STUDENT_T = 2.31  # for 95% of slopes through ten points
 _MEASURES = (

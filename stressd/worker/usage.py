@@ -31,8 +31,8 @@ def report_usage(
         context.enter_thread()
         released = time.monotonic()
         while True:
-            # Twice a window, so that each one's lowest reading is of memory that is in use.
-            if time.monotonic() - released >= min(window_seconds / 2, _RELEASE_SECONDS_MAX):
+            # In every window, so that its lowest reading is of memory that is in use.
+            if time.monotonic() - released >= min(window_seconds, _RELEASE_SECONDS_MAX):
                 tuning.release_unused_memory()
                 released = time.monotonic()
             faults.leak(window_seconds)
