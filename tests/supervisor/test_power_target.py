@@ -156,5 +156,6 @@ def test_the_simulated_card_follows_a_target(stressd):
 @pytest.mark.gpu
 def test_a_real_card_is_held_at_its_target(stressd):
     run = stressd("--backend=cuda", "--profile=thermal", "--set=target_watts=350", "--duration=15s")
-    power = run.expect(0).report["gpus"][0]["health"]["readings"]["power_watts"]
-    assert math.isclose(power["mean"], 350, rel_tol=0.1), power
+    watts = run.expect(0).report["gpus"][0]["timeline"]["readings"]["power_watts"]
+    settled = watts[len(watts) // 2 :]  # the start-up runs at full power
+    assert math.isclose(sum(settled) / len(settled), 350, rel_tol=0.1), watts
