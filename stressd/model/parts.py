@@ -46,18 +46,22 @@ RULES_BY_PART = {
     Part.CHIP: ("sram_threshold", "sram_errors"),
     Part.CARD: ("xid_hardware", "xid_earlier", "inforom_corrupt", "repair_pending"),
     Part.CARD_OR_SLOT: ("gpu_lost",),
-    Part.COOLING: ("over_temperature", "thermal_slowdown"),
+    Part.COOLING: ("over_temperature", "thermal_slowdown", "expect_temperature_celsius"),
     Part.POWER: ("hardware_slowdown", "power_brake"),
     Part.HOST: ("void_round", "no_overlap"),
     Part.NVLINK: (
         *("xid_nvlink", "nvlink_down", "nvlink_missing", "nvlink_slow", "nvlink_errors"),
         *("nvlink_earlier", "nvlink_recovered", "nvlink_error_rate"),
-        *("fabric_error", "fabric_not_ready"),
+        *("fabric_error", "fabric_not_ready", "expect_nvlinks"),
     ),
-    Part.SPEED: ("below_floor", "slow_card", "speed_unproven", "throughput_drift"),
+    Part.LINK: ("expect_pcie_generation", "expect_pcie_width"),
+    Part.SPEED: (
+        *("below_floor", "slow_card", "speed_unproven", "throughput_drift"),
+        *("expect_gemm_tflops", "expect_vram_gbps", "expect_to_device_gbps", "expect_to_host_gbps"),
+    ),
     Part.SETUP: (
         *("ecc_off", "memory_untested", "low_power_limit", "twins_differ"),
-        *("unwatched", "other_process"),
+        *("unwatched", "other_process", "target_missed"),
     ),
 }
 """The rules whose kind says too little, or the wrong thing."""

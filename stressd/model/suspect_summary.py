@@ -97,10 +97,10 @@ def _evidence(suspect: Suspect) -> Iterator[str]:
         times = counted(suspect.sms[worst], "time")
         yield f"{len(suspect.sms)} SMs were wrong in turn, and SM {worst} the most ({times})"
     if right := suspect.second_reads.get("right"):
-        if right == (reads := sum(suspect.second_reads.values())):
+        if right == suspect.count:
             yield "a second read was right, so the read went wrong and not the cell"
         else:
-            yield f"a second read was right in {right:,} of {reads:,}"
+            yield f"a second read was right in {right:,} of {sum(suspect.second_reads.values()):,}"
 
 
 def _wrong_data(suspect: Suspect) -> str:
@@ -110,6 +110,9 @@ def _wrong_data(suspect: Suspect) -> str:
     # A driver's bug spoils whole blocks, so there one word's address and bits say nothing.
     if not facts or suspect.part == Part.DRIVER:
         return text
+    placed = sum(it.count for it in suspect.addresses) + suspect.at_other_addresses
+    if 0 < placed < suspect.kinds.get("mismatch", 0):
+        return f"{text}, some of it {', '.join(facts)}"
     began = " that began" * (suspect.differing_max > 1)  # only the first wrong word is known
     return f"{text}{began} {', '.join([*facts, *_pattern(suspect)])}"
 

@@ -79,7 +79,10 @@ def load_settings(
     selections = {name: _select(name, values, catalog, tuned) for name in values["workloads"]}
     _check_target(values, selections)
     switched = "pulse.period_seconds" in values or "target_watts" in values
-    if switched or not any(each.workload.hardware for each in selections.values()):
+    hardware = any(each.workload.hardware for each in selections.values())
+    if values.get("pulse.sweep") and "pulse.sweep" not in tuned and not hardware:
+        raise UsageError("pulse.sweep needs a hardware workload, such as gemm, to switch")
+    if switched or not hardware:
         values["pulse.sweep"] = False
     switched |= values.get("pulse.sweep", False) != profile.get("pulse.sweep", False)
     if switched or not all(

@@ -59,7 +59,7 @@ def section(title: str, lines: Iterable[str]) -> list[str]:
 
 
 def failures(kept: list[Failure], *, whole: bool = True) -> Iterator[str]:
-    """A summary has only the first of each GPU, workload and kind."""
+    """A summary has only the first of each GPU, workload, kind and health rule."""
     ranked = [failure for rank, failure in wording.firsts_first(kept) if whole or not rank]
     shown = ranked[: _SHOWN_MAX if whole else _SHOWN_MAX // 2]
     for failure in shown:

@@ -8,6 +8,7 @@ from datetime import datetime
 from stressd.common.durations import format_duration
 from stressd.common.sizes import format_size
 from stressd.common.text import counted, first_few, literal, moment, short_count, short_latency
+from stressd.model import parts
 from stressd.model.failure import Failure
 from stressd.model.health.speeds import MEASURES, Measure
 from stressd.model.health.summary import Speed
@@ -200,10 +201,11 @@ def describe(failure: Failure, *, whole: bool = True) -> Iterator[str]:
 
 
 def firsts_first(failures: list[Failure]) -> list[tuple[int, Failure]]:
-    """Each with its rank in its GPU, workload and kind, so that a flood hides no other fault."""
+    """Each with its rank in its GPU, workload, kind and rule, so that a flood hides no other."""
     seen, ranked = Counter[object](), []
     for failure in failures:
-        ranked.append((seen[key := (failure.gpu, failure.workload, failure.kind)], failure))
+        key = failure.gpu, failure.workload, failure.kind, parts.rule(failure), parts.xid(failure)
+        ranked.append((seen[key], failure))
         seen[key] += 1
     return sorted(ranked, key=lambda each: each[0])
 

@@ -192,17 +192,17 @@ def of_version(version, seed, workloads, **settings):
 
 
 def test_settings_that_a_later_release_added_are_no_obstacle():
-    before = of_version("0.1.0", 1, ["memset"], health={"slow_share": 0.7, "fail": []})
+    before = of_version("0.1.0", 1, ["atomics"], health={"slow_share": 0.7, "fail": []})
     added = {"with": [], "expect": {"gpus": 1}, "sim": {"nvml": "simulated"}, "profile": None}
     health = {"slow_share": 0.9, "fail": [], "speed_interval_seconds": 600.0}
-    after = of_version("0.2.0", 2, ["memset"], health=health, **added)
+    after = of_version("0.2.0", 2, ["atomics"], health=health, **added)
     assert compared(before, after).result == "unchanged"
     assert "health.slow_share: 0.7 -> 0.9" in shown(compared(before, after))
-    assert compared(before, scaled(after, 0.5)).result == "regressed"
+    assert compared(before, scaled(after, 0.5, workload="atomics")).result == "regressed"
 
 
 @pytest.mark.parametrize("factor", [0.8, 1, 1.3])
-@pytest.mark.parametrize("workload", ["gemm", "vram", "transfers"])
+@pytest.mark.parametrize("workload", ["gemm", "vram", "transfers", "memset", "capture_modes"])
 def test_rounds_that_changed_between_releases_neither_pass_nor_regress(workload, factor):
     def between(*versions):
         before, after = (of_version(each, n, [workload]) for n, each in enumerate(versions))

@@ -67,6 +67,10 @@ def summaries(*failures):
         (sm(wrong_sms=3, part="sm"), "chip", "the chip"),
         (wrong("sm_check", part="sm"), "chip", "the chip"),
         (wrong("gemm", part="chip"), "chip", "the chip"),
+        (broke("expect_gemm_tflops"), "speed", "the card or its host"),
+        (broke("expect_temperature_celsius"), "cooling", "the card's cooling"),
+        (broke("expect_pcie_width"), "link", "the link to the host"),
+        (broke("target_missed"), "setup", "the host's set-up"),
         (wrong("gemm"), "card", "the card"),
         (word(), "memory", "the card's memory"),
         (wrong("vram", address="0x10", part="cache"), "cache", "the L2 cache"),
@@ -118,7 +122,7 @@ def test_the_rules_that_are_named_exist_and_no_rule_of_nvlink_points_to_pcie():
         for rule in RULES
         if parts.points_to(Failure(**broke(rule)), hardware=False) == parts.Part.LINK
     }
-    assert of_pcie == {"narrow_link", "pcie_replays"}
+    assert of_pcie == {"narrow_link", "pcie_replays", "expect_pcie_generation", "expect_pcie_width"}
 
 
 def test_a_thousand_failures_of_one_sm_are_one_suspect():
@@ -166,6 +170,11 @@ def test_a_thousand_failures_of_one_sm_are_one_suspect():
         (
             [word(again=0)] * 2,
             "0 read as 1); a second read was right, so the read went wrong and not the cell.",
+        ),
+        ([word(again=0), xid(48)], "0 read as 1); a second read was right in 1 of 1."),
+        (
+            [word(), word(), wrong("transfers", part="memory")],
+            "wrong data, some of it at 0x1000, in bit 5 (always 0 read as 1).",
         ),
         ([word(again=0), word()], "0 read as 1); a second read was right in 1 of 2."),
         ([word(), word() | {"actual": "other"}], "in bit 5, which suggests one bad cell."),

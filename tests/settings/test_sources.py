@@ -321,7 +321,8 @@ def test_the_sweep_comes_with_the_burn_ins_tuning_and_gives_way_to_other_switchi
     off = ["workloads=gemm", "profile=thermal", "pulse.period_seconds=1", "target_watts=400"]
     assert [each for each in on + off if load(each).pulse.sweep] == on
     assert load("workloads=gemm", "pulse.sweep=true").pulse.sweep
-    assert not load("profile=driver", "pulse.sweep=true").pulse.sweep
+    with pytest.raises(UsageError, match="needs a hardware workload"):
+        load("profile=driver", "pulse.sweep=true")
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ NO_BEARING = frozenset(
 )
 """Settings and tables that leave the load alone. One that is not known is taken to change it."""
 _POWER_LIMIT_TOLERANCE = 0.02
-_ROUNDS_CHANGED = {"0.2.0": ("gemm", "transfers", "vram")}
+_ROUNDS_CHANGED = {"0.2.0": ("capture_modes", "gemm", "memset", "sm_check", "transfers", "vram")}
 """By release, the workloads in which a check became another amount of work."""
 _NOT_CAUGHT = "the injected slow fault was not caught"
 """The verdict's words where no rule of the run itself saw it, as in the `driver` profile."""
