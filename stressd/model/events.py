@@ -119,6 +119,8 @@ class Tally(Event, tag="tally"):
     duration_seconds: Seconds
     cards: dict[str, CardTally]
     loop: str | None = None
+    suspects: Suspects = []
+    """Of the failures that belong to no GPU."""
 
 
 class Stopped(Event):

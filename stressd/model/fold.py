@@ -162,13 +162,12 @@ class Fold:
             with contextlib.suppress(ValueError, OverflowError):
                 began = datetime.fromisoformat(tally.time) - timedelta(seconds=run.duration_seconds)
                 run.load_started_at = began.isoformat(timespec="milliseconds")
+        _gather_unlisted(run.findings, tally.suspects)
         for uuid, card in tally.cards.items():
             _count_unlisted(self.findings(uuid), card.failures, card.workloads)
             if not (gpu := self._gpus.get(uuid)):
                 continue
-            # A tally has gathered the failures that a record does not list.
-            if _gathered(card.suspects) > _gathered(gpu.findings.suspects):
-                gpu.findings.suspects = card.suspects
+            _gather_unlisted(gpu.findings, card.suspects)
             for rule, count in card.warnings.items():
                 warning = gpu.warnings.setdefault(
                     rule, RuleWarning(0, "its line could not be read")
@@ -214,8 +213,10 @@ def _by_gpu(failures: list[Failure]) -> list[Failure]:
     return sorted(failures, key=lambda failure: -1 if failure.gpu is None else failure.gpu)
 
 
-def _gathered(suspects: list[Suspect]) -> int:
-    return sum(suspect.count for suspect in suspects)
+def _gather_unlisted(findings: Findings, tallied: list[Suspect]) -> None:
+    """A tally has gathered the failures that a record does not list."""
+    if sum(it.count for it in tallied) > sum(it.count for it in findings.suspects):
+        findings.suspects = tallied
 
 
 def _count(failure: Failure, counts: dict[str, dict[str, int]], kept: list[Failure]) -> None:

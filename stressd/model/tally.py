@@ -20,7 +20,7 @@ def recent(gpu: Gpu, workload: str, earlier: Report) -> tuple[int, Latency]:
 
 def tally(report: Report, earlier: Report) -> Tally:
     cards = {gpu.uuid: _card(gpu, earlier, ended=bool(report.ended_at)) for gpu in report.gpus}
-    return Tally(report.duration_seconds, cards, report.loop)
+    return Tally(report.duration_seconds, cards, report.loop, report.findings.suspects)
 
 
 def _card(gpu: Gpu, earlier: Report, *, ended: bool) -> CardTally:

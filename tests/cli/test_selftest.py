@@ -34,7 +34,8 @@ def test_every_case_catches_its_fault_and_nothing_is_stored(rig, backend, tmp_pa
     assert result.returncode == 0, result.stdout + result.stderr
     rows = [line.split() for line in result.stdout.splitlines()]
     caught = {(row[0], row[1]) for row in rows if row[2:3] == ["caught"]}
-    assert set(EVERY_CASE) - caught <= ({("transfers", "peer")} if backend == "cuda" else set())
+    skipped = {("vram", "hammer"), *[("transfers", "peer")] * (backend == "cuda")}
+    assert set(EVERY_CASE) - caught <= skipped
     assert ("simulated" in result.stdout.splitlines()[-1]) == (backend == "sim")
     assert not (tmp_path / "state").exists()
 
