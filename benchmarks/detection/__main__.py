@@ -1,5 +1,6 @@
 """Prints the table of how soon stressd catches each fault. Exits with 1 if a target is missed."""
 
+import math
 import os
 import random
 import signal
@@ -12,11 +13,12 @@ from typing import Any
 import click
 import msgspec
 
-from benchmarks.detection import shim, table
+from benchmarks.detection import bad_unit, shim, table, upsets
 from benchmarks.detection.messages import ORDER_VARIABLE, TARGETS, Answer, Ended, Order
 from benchmarks.running import Running, running
 
 _STOP_SECONDS = 60
+_KINDS = {"upsets": upsets.KINDS, "units": bad_unit.UNITS, "lies": shim.LIES}
 _SECONDS = click.FloatRange(0, 300, min_open=True)
 _ONE_IN = click.IntRange(1, 1 << 31)
 
@@ -84,6 +86,10 @@ def main(
     """
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that stressd is ended too
     kinds, seed = _parse(groups, backend), random.getrandbits(32) if seed is None else seed
+    if any(math.isnan(value or 0) for value in options.values()):
+        raise click.UsageError("a time cannot be nan")
+    if json_path and not os.access(json_path.parent, os.W_OK):
+        raise click.UsageError(f"--json cannot be written in {json_path.parent}")
     # A run that is stopped before its time does not measure speeds.
     command = f"--backend={backend}", f"--gpus={gpu}", f"--seed={seed}", "--duration=24h"
     answers: list[Answer] = []
@@ -117,11 +123,14 @@ def main(
 def _parse(groups: tuple[str, ...], backend: str) -> dict[str, list[str]]:
     usable = [group for group in TARGETS if (backend, group) != ("sim", "units")]
     kinds = {}
-    for group, _, names in (text.partition(":") for text in groups or usable):
-        if group in usable:
-            kinds[group] = list(dict.fromkeys(filter(None, names.split(","))))
-        elif group != "clean":
-            raise click.UsageError(f"{group!r} is not one of clean, {', '.join(usable)}")
+    for text in (it for it in groups or usable if it != "clean"):
+        group, _, names = text.partition(":")
+        if group not in usable:
+            raise click.UsageError(f"{text!r} is not one of clean, {', '.join(usable)}")
+        known = _KINDS[group]
+        kinds[group] = list(dict.fromkeys(filter(None, names.split(",")))) or list(known)
+        if unknown := ", ".join(it for it in kinds[group] if it not in known):
+            raise click.UsageError(f"{group} has no {unknown}, but only {', '.join(known)}")
     return kinds
 
 

@@ -4,14 +4,14 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, Protocol
 
 import msgspec
 
-from benchmarks.detection import units, upsets
+from benchmarks.detection import bad_unit, units, upsets
 from benchmarks.detection.failures import Failures
 from benchmarks.detection.lies import Lies
 from benchmarks.detection.memory import Memory
@@ -25,7 +25,6 @@ from benchmarks.detection.messages import (
     Trial,
     Tried,
 )
-from benchmarks.detection.shim import LIES
 from stressd.gpu.context import Context
 from stressd.gpu.loop import BatchGroup
 from stressd.gpu.sim import SimBackend
@@ -50,7 +49,7 @@ def install() -> None:
         order.answer(Ended(0, "the worker died, and was started again"))
         return
     if "units" in order.kinds:
-        units.install()
+        bad_unit.install()
     hooks = Hooks(order)
     _wrap(Context, "__init__", hooks.new_context)
     _wrap(Context, "call", hooks.call)
@@ -135,21 +134,17 @@ def run_trials(hooks: Hooks) -> None:
     device.submit(context.enter_thread).result()
     if "upsets" in order.kinds:
         bits = upsets.Upsets(order, context, hooks.memory, failures, device)
-        run_group(order, "upsets", upsets.KINDS, bits, lambda _: order.upsets_at_once)
+        run_group(order, "upsets", bits, lambda _: order.upsets_at_once)
     if "units" in order.kinds:
         bad = units.Units(order, context, failures, device)
-        run_group(order, "units", bad.kinds, bad, units.at_once)
+        run_group(order, "units", bad, units.at_once)
     if hooks.lies:
-        run_group(order, "lies", LIES, hooks.lies, lambda _: 1)
+        run_group(order, "lies", hooks.lies, lambda _: 1)
 
 
-def run_group(
-    order: Order, group: str, known: Sequence[str], faults: Faults, at_once: Callable[[str], int]
-) -> None:
+def run_group(order: Order, group: str, faults: Faults, at_once: Callable[[str], int]) -> None:
     """A trial that has begun is always seen to its end, or the slow ones would go uncounted."""
-    kinds, target = order.kinds[group] or known, TARGETS[group]
-    if unknown := set(kinds) - set(known):
-        raise ValueError(f"{group} has no {', '.join(unknown)}, but only {', '.join(known)}")
+    kinds, target = order.kinds[group], TARGETS[group]
     deadlines: dict[str, float] = {}
 
     def attempt(kind: str) -> Trial | None:

@@ -27,7 +27,7 @@ class Order(Struct):
     folder: str
     """It has the shim, and gets the answers."""
     kinds: dict[str, list[str]]
-    """By group. An empty list stands for all of the group's."""
+    """By group."""
     seed: int
     trials: int | None
     seconds: float

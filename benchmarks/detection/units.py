@@ -1,9 +1,9 @@
 """One unit of one SM is wrong now and then, until a failure names that SM."""
 
-import importlib
 import random
 from concurrent.futures import Executor
 
+from benchmarks.detection import bad_unit
 from benchmarks.detection.failures import Failures
 from benchmarks.detection.messages import Order, Seen, Trial
 from stressd.common.errors import Unusable
@@ -15,18 +15,12 @@ def at_once(kind: str) -> int:
     return 1 if kind == "cluster" else 3
 
 
-def install() -> None:
-    importlib.import_module("benchmarks.detection.bad_unit").install()
-
-
 class Units:
     def __init__(
         self, order: Order, context: Context, failures: Failures, device: Executor
     ) -> None:
-        module = importlib.import_module("benchmarks.detection.bad_unit")
-        self.kinds: tuple[str, ...] = module.UNITS
         self._order, self._failures, self._device = order, failures, device
-        self._bad = device.submit(module.BadUnits, context).result()
+        self._bad = device.submit(bad_unit.BadUnits, context).result()
         self._fresh = random.Random(order.seed).sample(self._bad.sms, len(self._bad.sms))
 
     def note(self, trials: list[Trial]) -> str:

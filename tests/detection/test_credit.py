@@ -1,13 +1,12 @@
 """A trial gets credit only for its own failure, and a row only for trials that earned it."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import msgspec
 import pytest
 
-from benchmarks.detection import in_worker, table, units
+from benchmarks.detection import bad_unit, in_worker, table, units
 from benchmarks.detection.failures import Failures
 from benchmarks.detection.memory import PIECE_BYTES, Buffer
 from benchmarks.detection.messages import Clean, Order, Seen, Trial, Tried
@@ -43,12 +42,11 @@ def test_a_bad_unit_is_caught_only_if_its_sm_is_named(tmp_path, monkeypatch):
             failures.add(seen(**{"named": {"sm": sm}, "other": {"sm": -1}, "unnamed": {}}[unit]))
 
     bad, kinds = SimpleNamespace(sms=list(range(8)), set=set_unit), ("named", "other", "unnamed")
-    module = SimpleNamespace(UNITS=kinds, BadUnits=lambda context: bad)
-    monkeypatch.setitem(sys.modules, "benchmarks.detection.bad_unit", module)
-    order = Order(str(tmp_path), {"units": []}, 1, 2, 300, 0, 0.01, 1, 1, 1)
+    monkeypatch.setattr(bad_unit, "BadUnits", lambda context: bad)
+    order = Order(str(tmp_path), {"units": list(kinds)}, 1, 2, 300, 0, 0.01, 1, 1, 1)
     with ThreadPoolExecutor(1) as device:
         faults = units.Units(order, None, failures, device)
-        in_worker.run_group(order, "units", faults.kinds, faults, lambda _: 1)
+        in_worker.run_group(order, "units", faults, lambda _: 1)
     rows = [msgspec.json.decode(it, type=Tried) for it in order.answers.read_bytes().splitlines()]
     assert [[bool(it.caught_by) for it in row.trials] for row in rows] == [
         [True, True],

@@ -66,7 +66,17 @@ def test_a_lie_that_is_never_reached_misses_its_target(detect):
     assert "**missed** | 0 lies in 0 calls; never reached" in done.stdout
 
 
-def test_the_simulator_has_no_bad_units(detect):
-    done, _ = detect("units")
-    assert done.returncode == 2
-    assert "'units' is not one of clean, upsets, lies" in done.stderr
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("units", "'units' is not one of clean, upsets, lies"),
+        ("clean:x", "'clean:x' is not one of"),
+        ("lies:nope", "lies has no nope, but only dropped_memset"),
+        ("--seconds=nan", "a time cannot be nan"),
+        ("--json=missing/trials.json", "--json cannot be written in missing"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_load(detect, argument, message):
+    done, _ = detect(argument)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
