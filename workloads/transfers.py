@@ -133,7 +133,6 @@ def on_device(round: Round[Options]) -> Play:
     # Or a source would always hold the same data, and a bit that stuck there might never show.
     order = -1 if round.number % 2 else 1
     for lane in round.lanes(2):
-        lane.afterwards(partial(round.concerns, part="memory"))
         watch = held.Watch(round, lane)
         source, target = round.state.buffers[lane.index :: 2][::order]
         with watch.overwriting(source, 8 * made):

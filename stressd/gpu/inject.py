@@ -44,7 +44,7 @@ def plant(
 
     # Leaving out a clean-up step would do real damage, and fail the rounds that follow.
     calls = [call for batch in batches for call in batch.calls if not call.cleans_up]
-    if kind == "hang":  # that wait keeps its own deadline, so the supervisor does not time it
+    if kind == "hang":  # that wait only polls, up to a deadline, so the supervisor does not time it
         calls = [call for call in calls if call.function.name != WAIT_FOR_NCCL]
     if not calls:
         return False

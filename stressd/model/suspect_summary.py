@@ -52,6 +52,9 @@ _FOLLOWS_FROM: dict[str, tuple[Part, ...]] = {
     Part.DRIVER_OR_CARD: _ANY_HARDWARE,
     Part.DRIVER: _ANY_HARDWARE,
 }
+_REACHED_BY_THE_DRIVER = *_ANY_HARDWARE, Part.PEER_LINK
+_BY_THE_CARD = {"ecc", "xid", "board", "pcie"}
+"""What the card reports of itself, which no wrong copy or memset could fake."""
 _CORRUPTING = {"mismatch", "ecc", "xid", "fatal"}
 """A link that is only narrow, say, explains no other failure."""
 _ORDER: dict[str, int] = {part: place for place, part in enumerate(Part)}
@@ -67,12 +70,39 @@ _CELL_DIFFERING_MAX = 16
 def summarise(suspects: list[Suspect]) -> None:
     """Sorts one GPU's suspects, and gives each its `name` and `summary`."""
     suspects.sort(key=lambda it: (_ORDER.get(it.part, len(_ORDER)), it.peer_gpu or 0))
+    if driver_leads(suspects):
+        suspects.sort(key=lambda it: it.part != Part.DRIVER)
     for each in suspects:
         each.name = _name(each)
     for each in suspects:
         clauses = [*_evidence(each), *_other_causes(each, suspects)]
         subject = f"{counted(each.count, 'failure')} {'points' if each.count == 1 else 'point'}"
         each.summary = f"{subject} to {each.name}: {'; '.join(clauses)}."
+
+
+def driver_leads(suspects: Sequence[Suspect]) -> bool:
+    """Whether the driver is the likelier cause of the wrong data that points to hardware.
+
+    Tests of hardware also clear and read their results through the driver. They cover most of the
+    card and make few of the calls, so a bad driver shows mostly elsewhere, and in no one place.
+    """
+    hardware = [it for it in suspects if it.part in _REACHED_BY_THE_DRIVER]
+    if any(it.kinds.keys() & _BY_THE_CARD or _in_one_place(it) for it in hardware):
+        return False
+    of_driver = sum(it.kinds.get("mismatch", 0) for it in suspects if it.part == Part.DRIVER)
+    return 0 < sum(it.kinds.get("mismatch", 0) for it in hardware) < of_driver
+
+
+def follows_the_driver(suspect: Suspect, suspects: Sequence[Suspect]) -> bool:
+    only_data = suspect.kinds.keys() == {"mismatch"} and suspect.part in _REACHED_BY_THE_DRIVER
+    return only_data and driver_leads(suspects)
+
+
+def _in_one_place(suspect: Suspect) -> bool:
+    if suspect.part == Part.SM:
+        return len(suspect.sms) <= _SMS_NAMED_MAX and max(suspect.sms.values(), default=0) > 1
+    same_bits = len(suspect.bits) <= _FEW_BITS and sum(suspect.flips.values()) > 1
+    return same_bits or any(it.count > 1 for it in suspect.addresses)
 
 
 def commonest(counts: Mapping[str, int]) -> list[str]:
@@ -164,7 +194,10 @@ def _other_causes(suspect: Suspect, suspects: list[Suspect]) -> Iterator[str]:
         if it.part in _FOLLOWS_FROM.get(suspect.part, ())
         and it.kinds.keys() & _CORRUPTING
         and it.name != suspect.name
+        and not follows_the_driver(it, suspects)
     ]
+    if follows_the_driver(suspect, suspects):
+        causes = [_NAMES[Part.DRIVER]]
     # The first is the most exact. The card's own counters, such as ECC's, need no other cause.
     unproven = suspect.seen_by and suspect.kinds.keys() & WORKLOAD_KINDS
     if causes and (unproven or suspect.part == Part.DRIVER_OR_CARD):

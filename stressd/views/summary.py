@@ -12,6 +12,7 @@ from stressd.model.failure import Failure
 from stressd.model.parts import Part
 from stressd.model.report import Gpu, Report
 from stressd.model.suspect import Suspect
+from stressd.model.suspect_summary import follows_the_driver
 from stressd.model.titles import title_of
 from stressd.model.verdict import is_of_failures
 from stressd.views import cards, coverage, links, next_steps, text, wording
@@ -87,7 +88,9 @@ def _findings(report: Report, invocation: Invocation) -> Iterator[str]:
         yield from (f"  {it}" for it in first_few(texts or [suspect.first_message], _EXAMPLES_MAX))
         first = next(iter(examples), None)
         shared = everywhere or (others and suspect.part in (Part.DRIVER, Part.DRIVER_OR_CARD))
-        steps = next_steps.steps(report, None if shared else gpu, suspect.part, first, invocation)
+        doubted = gpu and follows_the_driver(suspect, gpu.findings.suspects)
+        part = Part.DRIVER_OR_CARD if doubted else suspect.part
+        steps = next_steps.steps(report, None if shared else gpu, part, first, invocation)
         yield from (f"  {it}" for it in steps)
         yield ""
     if (rest := len(alike) - _FINDINGS_MAX) > 0:

@@ -232,6 +232,33 @@ def test_what_cannot_follow_from_another_suspect_does_not_say_so(failures):
     assert ["may only follow" in each for each in summaries(*failures)] == [False, False]
 
 
+FEW = [word(), wrong("gemm"), wrong("gemm", part="chip"), wrong("transfers", part="link"), sm()]
+
+
+def test_a_driver_with_most_of_the_wrong_data_is_suspected_of_the_rest():
+    first, *rest = summaries(*FEW, *[wrong("memset")] * 6)
+    assert first.endswith("to the driver: wrong data; a faulty card or host can also cause this.")
+    assert ["follow from the fault suspected in the driver" in it for it in rest] == [True] * 5
+
+
+@pytest.mark.parametrize(
+    "evidence",
+    [
+        [word(), word(0x2000)],
+        [word(), word(bit=6), word(bit=7)],
+        [sm(), sm()],
+        [word(), broke("ecc_uncorrected")],
+        [word(), xid(48)],
+        [word(8 * bit, bit) for bit in range(20)],
+    ],
+    ids=["same bit", "same address", "same SM", "ECC", "Xid", "as many"],
+)
+def test_a_card_with_evidence_of_its_own_comes_before_the_driver(evidence):
+    *hardware, driver = summaries(*evidence, *[wrong("memset")] * 20)
+    assert "to the driver: wrong data; this may only follow" in driver
+    assert not any("driver" in it for it in hardware)
+
+
 def test_deviations_point_to_nothing_and_a_failure_of_no_card_is_the_runs():
     made = staged(sm() | {"deviation": True})
     made.fail(**broke("expect_gpus"))

@@ -70,6 +70,16 @@ def test_no_card_is_sent_back_when_all_fail_alike():
     assert (text.count("Every card fails alike"), "stressd rma" in text) == (1, False)
 
 
+def test_a_card_is_not_sent_back_at_once_for_what_the_driver_may_have_done():
+    staged = passing(workloads=("memset", "vram"))
+    staged.fail(1, workload="vram", details={"address": "0x10"})
+    assert "before any restart, make the package" in "\n".join(lines(staged))
+    for _ in range(2):
+        staged.fail(1, workload="memset")
+    steps = [it.strip() for it in lines(staged) if it.startswith("  Next")]
+    assert steps == ["Next, keep the driver's log:"] * 2
+
+
 def test_the_evidence_is_kept_before_the_card_is_moved_and_the_retest_is_the_same_test():
     staged = passing()
     staged.fail(1, workload=None, kind="slow", details={"rule": "slow_card"})

@@ -55,7 +55,7 @@ def test_the_last_read_finds_a_bit_in_any_buffer_and_is_no_round_to_replay(conte
         rig.messages.clear()
 
 
-def test_each_buffer_of_transfers_holds_both_values_of_its_bits():
+def test_the_start_of_each_buffer_of_transfers_holds_both_values_of_its_bits():
     """Or a bit could stick unseen."""
     rig, seen = Rig(context := open_context(), "transfers", "on_device"), []
     for number in range(32):
