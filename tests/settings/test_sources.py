@@ -78,8 +78,10 @@ def test_lists_on_the_command_line(text):
 
 @pytest.mark.parametrize(("cores", "threads"), [(1, 2), (16, 4), (1024, 127)])
 def test_memset_threads_follow_the_cores(cores, threads):
-    selection = load_settings(CATALOG).selections["memset"]
-    assert selection.options_on(Machine(cores, simulated=False))["threads"] == threads
+    """But not in the burn-in, where many of them starve gemm."""
+    for profile, expected in (("driver", threads), ("burn-in", 4), ("quick", 4)):
+        selection = load(f"profile={profile}").selections["memset"]
+        assert selection.options_on(Machine(cores, simulated=False))["threads"] == expected
 
 
 def test_files_are_layered_and_never_overwritten(file, tmp_path):
