@@ -12,19 +12,22 @@ CUDA := $(shell timeout 20 nvidia-smi --query-gpu=driver_version,compute_cap --f
 PARALLEL := -n 4 --dist worksteal
 SOURCES := pyproject.toml setup.py $(wildcard stressd/gpu/*.[ch])
 
-.PHONY: run test test-long test-systemd test-package test-kubernetes test-slurm lint docs bench detection wheel clean
+.PHONY: run test test-long test-alone test-systemd test-package test-kubernetes test-slurm lint docs bench detection wheel clean
 
 # As stressd does for itself. OpenBLAS's idle threads spin, on cores that other tests need.
-test test-long test-package: export OPENBLAS_NUM_THREADS := 1
+test test-long test-alone test-package: export OPENBLAS_NUM_THREADS := 1
 
 run: $(VENV)/.run-$(CUDA)
 	$(BIN)/stressd --duration 30s --backend auto $(ARGS)
 
 test: $(VENV)/.dev-$(CUDA)
-	$(BIN)/pytest $(if $(CUDA),,$(PARALLEL)) -m "not long" $(ARGS)
+	$(BIN)/pytest $(if $(CUDA),,$(PARALLEL)) -m "not long and not alone" $(ARGS)
 
 test-long: $(VENV)/.dev-$(CUDA)
 	$(BIN)/pytest $(PARALLEL) -m long $(ARGS)
+
+test-alone: $(VENV)/.dev-$(CUDA)
+	$(BIN)/pytest -m alone $(ARGS)
 
 # The units under a real systemd, in an emulated guest. Needs root, on x86-64 Debian with
 # qemu-system-x86, mmdebstrap and e2fsprogs.

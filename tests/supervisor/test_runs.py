@@ -61,7 +61,7 @@ def test_a_real_gpu_reaches_every_case_in_30_seconds(stressd):
         ] == []
 
 
-@pytest.mark.long
+@pytest.mark.alone  # other tests would take the core from workers that yield it
 def test_eight_gpus_on_one_core_pass(stressd):
     core = {min(os.sched_getaffinity(0))}
     arguments = "--duration=5s", "--set=sim.gpus=8", "--profile=driver"
