@@ -54,7 +54,7 @@ def growth(bench: Bench) -> Iterator[Row]:
             sys.exit(f"the worker noted its memory only {count} times")
         series = [*(np.array([noted_at, column]) for column in columns), np.transpose(on_card)]
         for (what, scale, unit, most), (times, values) in zip(_MEASURES, series, strict=True):
-            level, slope, error = _trend(times / 3600, values / scale)
+            level, slope, error = trend(times / 3600, values / scale)
             detail = f"{slope:+.1f} ± {error:.1f}{unit} an hour, at {level:.1f}{unit}"
             detail += f"; {rounds:,.0f} rounds in {seconds:,.0f} s"
             bound = round(max(slope + error, 0), 3)
@@ -62,7 +62,7 @@ def growth(bench: Bench) -> Iterator[Row]:
         run.stop()
 
 
-def _trend(hours: Array, values: Array) -> tuple[float, float, float]:
+def trend(hours: Array, values: Array) -> tuple[float, float, float]:
     """The level, slope and 95% error of the parts' medians.
 
     Their lowest values are the dips after memory is given back, and scatter ten times as much.
