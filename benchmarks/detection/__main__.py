@@ -20,7 +20,6 @@ from benchmarks.running import Running, running
 _STOP_SECONDS = 60
 _KINDS = {"upsets": upsets.KINDS, "units": bad_unit.UNITS, "lies": shim.LIES}
 _SECONDS = click.FloatRange(0, 300, min_open=True)
-_ONE_IN = click.IntRange(1, 1 << 31)
 
 
 @click.command()
@@ -54,8 +53,13 @@ _ONE_IN = click.IntRange(1, 1 << 31)
     help="Seconds of load with nothing planted, which come first.",
 )
 @click.option("--upsets-at-once", default=8, type=click.IntRange(1, 64), show_default=True)
-@click.option("--lie-one-in", default=1000, type=_ONE_IN, show_default=True)
-@click.option("--unit-one-in", default=1_000_000, type=_ONE_IN, show_default=True)
+@click.option("--lie-one-in", default=1000, type=click.IntRange(1, 1 << 31), show_default=True)
+@click.option(
+    "--unit-one-in",
+    default=1_000_000,
+    type=click.IntRange(2, bad_unit.ONE_IN_MAX),
+    show_default=True,
+)
 @click.option("--seed", type=click.IntRange(0, 2**53 - 1), help="For the faults and for stressd.")
 @click.option(
     "--stressd",
@@ -88,7 +92,7 @@ def main(
     kinds, seed = _parse(groups, backend), random.getrandbits(32) if seed is None else seed
     if any(math.isnan(value or 0) for value in options.values()):
         raise click.UsageError("a time cannot be nan")
-    if json_path and not os.access(json_path.parent, os.W_OK):
+    if json_path and not (json_path.parent.is_dir() and os.access(json_path.parent, os.W_OK)):
         raise click.UsageError(f"--json cannot be written in {json_path.parent}")
     # A run that is stopped before its time does not measure speeds.
     command = f"--backend={backend}", f"--gpus={gpu}", f"--seed={seed}", "--duration=24h"
@@ -122,13 +126,14 @@ def main(
 
 def _parse(groups: tuple[str, ...], backend: str) -> dict[str, list[str]]:
     usable = [group for group in TARGETS if (backend, group) != ("sim", "units")]
-    kinds = {}
+    kinds: dict[str, list[str]] = {}
     for text in (it for it in groups or usable if it != "clean"):
         group, _, names = text.partition(":")
         if group not in usable:
             raise click.UsageError(f"{text!r} is not one of clean, {', '.join(usable)}")
         known = _KINDS[group]
-        kinds[group] = list(dict.fromkeys(filter(None, names.split(",")))) or list(known)
+        named = list(filter(None, names.split(","))) or known
+        kinds[group] = list(dict.fromkeys([*kinds.get(group, ()), *named]))
         if unknown := ", ".join(it for it in kinds[group] if it not in known):
             raise click.UsageError(f"{group} has no {unknown}, but only {', '.join(known)}")
     return kinds

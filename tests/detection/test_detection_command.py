@@ -60,10 +60,10 @@ def test_upsets_are_caught_where_they_were_put(detect):
 @pytest.mark.long
 def test_a_lie_that_is_never_reached_misses_its_target(detect):
     options = "--patience=0.5", "--stressd=--workloads=memset"
-    done, _ = detect("lies:lost_graph_launch", *options)
+    done, _ = detect("lies:lost_graph_launch", "lies:lost_graph_update", *options)
     assert done.returncode == 1
-    assert done.stdout.count("**missed**") == 1
-    assert "**missed** | 0 lies in 0 calls; never reached" in done.stdout
+    assert done.stdout.count("**missed**") == 2
+    assert done.stdout.count("**missed** | 0 lies in 0 calls; never reached") == 2
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,8 @@ def test_a_lie_that_is_never_reached_misses_its_target(detect):
         ("lies:nope", "lies has no nope, but only dropped_memset"),
         ("--seconds=nan", "a time cannot be nan"),
         ("--json=missing/trials.json", "--json cannot be written in missing"),
+        ("--json=Makefile/trials.json", "--json cannot be written in Makefile"),
+        ("--unit-one-in=1", "1 is not in the range 2<=x<=100000000"),
     ],
 )
 def test_bad_arguments_are_refused_before_the_load(detect, argument, message):
