@@ -55,6 +55,20 @@ def test_the_last_read_finds_a_bit_in_any_buffer_and_is_no_round_to_replay(conte
         rig.messages.clear()
 
 
+@pytest.mark.parametrize("workload", ["vram", "gemm"])
+def test_a_report_that_was_never_cleared_fails_and_names_no_address(workload):
+    rig = Rig(open_context(), workload)
+
+    def spoil(round):
+        for lane, clear, (address, found) in round._findings:
+            rig.context.call("cuMemsetD8Async", address, 7, found.nbytes, lane.stream)
+            replace_call(clear, lambda: Status.SUCCESS)
+
+    rig.play(tamper=spoil)
+    assert any("the report of wrong words" in each.message for each in rig.failures)
+    assert [each for each in rig.failures if "address" in each.details] == []
+
+
 def test_the_start_of_each_buffer_of_transfers_holds_both_values_of_its_bits():
     """Or a bit could stick unseen."""
     rig, seen = Rig(context := open_context(), "transfers", "on_device"), []

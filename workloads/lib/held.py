@@ -25,6 +25,12 @@ def zero(gpu: Gpu, spans: Iterable[range]) -> None:
     gpu.call("cuStreamDestroy", stream)
 
 
+def fail_spoiled_report(lane: Lane, address: int) -> None:
+    """A kernel's report is cleared and fetched by the driver, so this one blames no memory."""
+    expected = "an address in the memory that was read"
+    lane.fail("the report of wrong words", expected=expected, actual=f"{address:#x}")
+
+
 class Buffer:
     def __init__(self, gpu: Gpu, size_bytes: int) -> None:
         self.pieces = -(-size_bytes // PIECE_BYTES)
@@ -39,6 +45,7 @@ class Watch:
 
     def __init__(self, round: Round[Any], lane: Lane) -> None:
         self._lane, self._report_at = lane, round.findings(lane, 2, self._explain).address
+        self._buffers: set[Buffer] = set()
 
     @contextmanager
     def overwriting(self, buffer: Buffer, size_bytes: int) -> Iterator[None]:
@@ -52,11 +59,14 @@ class Watch:
 
     def _read(self, buffer: Buffer, pieces: int, *, seal: bool) -> None:
         where = buffer.address, buffer.digests
+        self._buffers.add(buffer)
         self._lane.launch(DIGEST, pieces, BLOCK, *where, seal, self._report_at)
 
     def _explain(self, report: Array) -> None:
         changed, address = map(int, report)
-        if changed:
+        if changed and not any(it.address <= address < it.digests for it in self._buffers):
+            fail_spoiled_report(self._lane, address)
+        elif changed:
             self._lane.fail(
                 f"the 16 KiB at {address:#x}",
                 expected="what was last written there",

@@ -8,6 +8,8 @@ import numpy as np
 
 from stressd.api import Array, Kernel, Lane, Launch
 
+from .held import fail_spoiled_report
+
 BLOCK, BLOCK_BYTES = 256, 8 * 2048
 LINE_WORDS, SCATTERED_READS, REPORT_WORDS = 16, 16, 7  # as in vram_kernels.cu
 FAILURES_MAX = 8
@@ -22,7 +24,10 @@ def report_wrong_words(lane: Lane, chunks: Sequence[range], report: Array) -> No
     places, counts = np.argwhere(report[..., 1]), report[..., 1][report[..., 1] > 0]
     for index, place in enumerate(places[:FAILURES_MAX]):
         _, _, address, expected, actual, again, _ = map(int, report[tuple(place)])
-        start = next((chunk.start for chunk in chunks if address in chunk), address)
+        start = next((chunk.start for chunk in chunks if address in chunk), None)
+        if start is None:
+            fail_spoiled_report(lane, address)
+            continue
         lane.fail(
             f"the word at {address:#x}",
             operation=place[0],
