@@ -29,6 +29,7 @@ class Part(StrEnum):
     DRIVER = "driver"
 
 
+ON_THE_CARD = Part.SM, Part.MEMORY, Part.CACHE, Part.CHIP, Part.CARD
 STATED = (Part.SM, Part.CHIP, Part.CACHE, Part.MEMORY, Part.LINK, Part.DRIVER, Part.HOST)
 """What a workload may give as the `part` in a failure's details."""
 _WRONG_SMS_MAX = 2

@@ -19,6 +19,9 @@ ADDRESSES_MAX = 16
 WRONG_DATA = "wrong data"
 OTHERS = "others"
 """Where a table of counts is full, the rest are counted under this."""
+FEW_BITS = 2
+CELL_DIFFERING_MAX = 16
+"""A round reads a bad cell in several passes. Past this, other words must be wrong too."""
 _NAMES_MAX, _SMS_MAX, _PEERS_MAX = 32, 256, 16
 _NAME_MAX, _MESSAGE_MAX = 120, 300
 _HEX = re.compile(r"0x[0-9a-fA-F]{1,16}")
@@ -60,6 +63,7 @@ class Suspect(Struct, kw_only=True, omit_defaults=True):
     differing_max: Count = 0
     bits: Bits = []
     flips: dict[str, Count] = {}
+    lone_flips: Count = 0
     second_reads: dict[str, Count] = {}
 
 
@@ -139,6 +143,8 @@ def _add_word(suspect: Suspect, failure: Failure) -> None:
     if mask := _word(details.get("differing_bits")) or 0:
         suspect.bits = _with_bits(suspect.bits, mask)
         _count(suspect.flips, _direction(expected, _word(failure.actual), mask))
+        alone = (failure.differing or 1) <= CELL_DIFFERING_MAX
+        suspect.lone_flips += alone and mask.bit_count() <= FEW_BITS
     if expected is not None and (again := _word(details.get("second_read"))) is not None:
         _count(suspect.second_reads, "right" if again == expected else "wrong")
     if (address := _word(details.get("address"))) is not None:

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from stressd.common.text import counted
 from stressd.model.failure import WORKLOAD_KINDS
 from stressd.model.parts import Part
-from stressd.model.suspect import OTHERS, WRONG_DATA, Suspect
+from stressd.model.suspect import CELL_DIFFERING_MAX, FEW_BITS, OTHERS, WRONG_DATA, Suspect
+from stressd.model.suspect_causes import cause_of, follows_the_driver, seen_by_a_workload
 
 _NAMES: dict[str, str] = {
     Part.SM: "the chip",
@@ -40,69 +41,24 @@ _OTHER_CAUSES: dict[str, str] = {
     Part.DRIVER: "a faulty card or host can also cause this",
 }
 """Of wrong data, where no other suspect explains it."""
-_ON_THE_CARD = Part.SM, Part.MEMORY, Part.CACHE, Part.CHIP
-_ANY_HARDWARE = *_ON_THE_CARD, Part.CARD, Part.CARD_OR_SLOT, Part.HOST, Part.LINK
-_FOLLOWS_FROM: dict[str, tuple[Part, ...]] = {
-    Part.MEMORY: (Part.SM,),  # SMs write and compare the words
-    Part.CACHE: (Part.SM, Part.MEMORY),
-    Part.CHIP: (Part.SM, Part.MEMORY, Part.CACHE),
-    Part.CARD: _ON_THE_CARD,
-    Part.LINK: (*_ON_THE_CARD, Part.HOST),
-    Part.PEER_LINK: _ON_THE_CARD,
-    Part.DRIVER_OR_CARD: _ANY_HARDWARE,
-    Part.DRIVER: _ANY_HARDWARE,
-}
-_REACHED_BY_THE_DRIVER = *_ANY_HARDWARE, Part.PEER_LINK
-_BY_THE_CARD = {"ecc", "xid", "board", "pcie"}
-"""What the card reports of itself, which no wrong copy or memset could fake."""
-_CORRUPTING = {"mismatch", "ecc", "xid", "fatal"}
-"""A link that is only narrow, say, explains no other failure."""
 _ORDER: dict[str, int] = {part: place for place, part in enumerate(Part)}
 _DIRECTIONS = {"0_to_1": "0 read as 1", "1_to_0": "1 read as 0"}
 _SMS_NAMED_MAX = 4
 _LISTED_MAX = 3
-_LINE_ADDRESSES_MIN, _FEW_BITS = 4, 2
+_LINE_ADDRESSES_MIN = 4
 """By chance, four flips fall within two of 64 bits about once in 600 times."""
-_CELL_DIFFERING_MAX = 16
-"""A round reads a bad cell in several passes. Past this, other words must be wrong too."""
 
 
 def summarise(suspects: list[Suspect]) -> None:
     """Sorts one GPU's suspects, and gives each its `name` and `summary`."""
     suspects.sort(key=lambda it: (_ORDER.get(it.part, len(_ORDER)), it.peer_gpu or 0))
-    if driver_leads(suspects):
-        suspects.sort(key=lambda it: it.part != Part.DRIVER)
+    suspects[:] = sorted(suspects, key=lambda it: follows_the_driver(it, suspects))
     for each in suspects:
         each.name = _name(each)
     for each in suspects:
         clauses = [*_evidence(each), *_other_causes(each, suspects)]
         subject = f"{counted(each.count, 'failure')} {'points' if each.count == 1 else 'point'}"
         each.summary = f"{subject} to {each.name}: {'; '.join(clauses)}."
-
-
-def driver_leads(suspects: Sequence[Suspect]) -> bool:
-    """Whether the driver is the likelier cause of the wrong data that points to hardware.
-
-    Tests of hardware also clear and read their results through the driver. They cover most of the
-    card and make few of the calls, so a bad driver shows mostly elsewhere, and in no one place.
-    """
-    hardware = [it for it in suspects if it.part in _REACHED_BY_THE_DRIVER]
-    if any(it.kinds.keys() & _BY_THE_CARD or _in_one_place(it) for it in hardware):
-        return False
-    of_driver = sum(it.kinds.get("mismatch", 0) for it in suspects if it.part == Part.DRIVER)
-    return 0 < sum(it.kinds.get("mismatch", 0) for it in hardware) < of_driver
-
-
-def follows_the_driver(suspect: Suspect, suspects: Sequence[Suspect]) -> bool:
-    only_data = suspect.kinds.keys() == {"mismatch"} and suspect.part in _REACHED_BY_THE_DRIVER
-    return only_data and driver_leads(suspects)
-
-
-def _in_one_place(suspect: Suspect) -> bool:
-    if suspect.part == Part.SM:
-        return len(suspect.sms) <= _SMS_NAMED_MAX and max(suspect.sms.values(), default=0) > 1
-    same_bits = len(suspect.bits) <= _FEW_BITS and sum(suspect.flips.values()) > 1
-    return same_bits or any(it.count > 1 for it in suspect.addresses)
 
 
 def commonest(counts: Mapping[str, int]) -> list[str]:
@@ -172,7 +128,7 @@ def _bits(suspect: Suspect) -> Iterator[str]:
 
 
 def _pattern(suspect: Suspect) -> Iterator[str]:
-    if suspect.part != Part.MEMORY or len(suspect.bits) > _FEW_BITS:
+    if suspect.part != Part.MEMORY or len(suspect.bits) > FEW_BITS:
         return
     words = [it for it in suspect.addresses if it.bits]
     in_one_worker = Counter(it.worker_restarts for it in words)
@@ -181,30 +137,19 @@ def _pattern(suspect: Suspect) -> Iterator[str]:
     elif (
         len(suspect.addresses) == len(words) == 1
         and sum(suspect.flips.values()) > 1
-        and suspect.differing_max <= _CELL_DIFFERING_MAX
+        and suspect.differing_max <= CELL_DIFFERING_MAX
         and not suspect.second_reads.get("right")
     ):
         yield "which suggests one bad cell"
 
 
 def _other_causes(suspect: Suspect, suspects: list[Suspect]) -> Iterator[str]:
-    causes = [
-        it.name
-        for it in suspects
-        if it.part in _FOLLOWS_FROM.get(suspect.part, ())
-        and it.kinds.keys() & _CORRUPTING
-        and it.name != suspect.name
-        and not follows_the_driver(it, suspects)
-    ]
-    if follows_the_driver(suspect, suspects):
-        causes = [_NAMES[Part.DRIVER]]
-    # The first is the most exact. The card's own counters, such as ECC's, need no other cause.
-    unproven = suspect.seen_by and suspect.kinds.keys() & WORKLOAD_KINDS
-    if causes and (unproven or suspect.part == Part.DRIVER_OR_CARD):
+    if cause := cause_of(suspect, suspects):
         what = "this" if suspect.kinds.keys() <= {*WORKLOAD_KINDS} else "some of this"
-        yield f"{what} may only follow from the fault suspected in {causes[0]}"
+        yield f"{what} may only follow from the fault suspected in {cause.name}"
     elif suspect.part in _OTHER_CAUSES and (
-        suspect.kinds.keys() == {"mismatch"} or (unproven and suspect.part == Part.DRIVER)
+        suspect.kinds.keys() == {"mismatch"}
+        or (seen_by_a_workload(suspect) and suspect.part == Part.DRIVER)
     ):
         yield _OTHER_CAUSES[suspect.part]
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stressd.model.failure import Failure
-from stressd.model.parts import Part
+from stressd.model.parts import ON_THE_CARD, Part
 from stressd.model.report import Gpu, Report
 
-ON_THE_CARD = Part.SM, Part.MEMORY, Part.CACHE, Part.CHIP, Part.CARD
 _AROUND_IT: dict[str, str] = {
     Part.CARD_OR_SLOT: "reseat the card and its power cables",
     Part.COOLING: "check its fans, airflow and heat sink",

@@ -9,10 +9,10 @@ from rich.text import Text
 
 from stressd.common.text import counted, first_few, plain
 from stressd.model.failure import Failure
-from stressd.model.parts import Part
+from stressd.model.parts import ON_THE_CARD, Part
 from stressd.model.report import Gpu, Report
 from stressd.model.suspect import Suspect
-from stressd.model.suspect_summary import follows_the_driver
+from stressd.model.suspect_causes import cause_of, follows_the_driver
 from stressd.model.titles import title_of
 from stressd.model.verdict import is_of_failures
 from stressd.views import cards, coverage, links, next_steps, text, wording
@@ -71,11 +71,12 @@ def _findings(report: Report, invocation: Invocation) -> Iterator[str]:
     for gpu, own in (*((it, it.findings) for it in report.gpus), (None, report.findings)):
         for suspect in own.suspects:
             # Each of these needs its own return.
-            card = gpu.index if gpu and suspect.part in next_steps.ON_THE_CARD else gpu is None
+            card = gpu.index if gpu and suspect.part in ON_THE_CARD else gpu is None
             key: object = str(card), suspect.name, *sorted(suspect.titles)
             if gpu and _on_every_card(report, suspect):
                 key = suspect.part
-            alike.setdefault(key, []).append((gpu, suspect))
+            cause = cause_of(suspect, own.suspects)
+            alike.setdefault((key, cause and cause.part), []).append((gpu, suspect))
     tags = wording.tags(report.caveats)
     for (gpu, suspect), *others in list(alike.values())[:_FINDINGS_MAX]:
         examples = _one_of_each_title(report, gpu, suspect)
@@ -99,7 +100,7 @@ def _findings(report: Report, invocation: Invocation) -> Iterator[str]:
 
 def _on_every_card(report: Report, suspect: Suspect) -> bool:
     parts = [{it.part for it in gpu.findings.suspects} for gpu in report.gpus]
-    return len(parts) > 1 and suspect.part in set(next_steps.ON_THE_CARD).intersection(*parts)
+    return len(parts) > 1 and suspect.part in set(ON_THE_CARD).intersection(*parts)
 
 
 def _one_of_each_title(report: Report, gpu: Gpu | None, suspect: Suspect) -> list[Failure]:

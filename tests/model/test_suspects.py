@@ -232,31 +232,70 @@ def test_what_cannot_follow_from_another_suspect_does_not_say_so(failures):
     assert ["may only follow" in each for each in summaries(*failures)] == [False, False]
 
 
-FEW = [word(), wrong("gemm"), wrong("gemm", part="chip"), wrong("transfers", part="link"), sm()]
-
-
-def test_a_driver_with_most_of_the_wrong_data_is_suspected_of_the_rest():
-    first, *rest = summaries(*FEW, *[wrong("memset")] * 6)
-    assert first.endswith("to the driver: wrong data; a faulty card or host can also cause this.")
-    assert ["follow from the fault suspected in the driver" in it for it in rest] == [True] * 5
+BLOCK = word(differing=9000)
+GARBAGE = wrong("vram", address="0x1000", differing_bits="0xff0f")
+FEW = [wrong("gemm"), wrong("gemm", part="chip"), wrong("transfers", part="link"), sm()]
 
 
 @pytest.mark.parametrize(
     "evidence",
     [
-        [word(), word(0x2000)],
-        [word(), word(bit=6), word(bit=7)],
-        [sm(), sm()],
-        [word(), broke("ecc_uncorrected")],
-        [word(), xid(48)],
-        [word(8 * bit, bit) for bit in range(20)],
+        [*FEW, BLOCK, wrong("transfers", peer_gpu=1)],
+        [GARBAGE] * 3,
+        [word(8 * bit, bit, differing=9000) for bit in range(3)],
+        [*map(sm, range(9)), sm(3)],
+        [sm(0, 132)] * 2,
+        [GARBAGE, broke("narrow_link")],
+        [GARBAGE, xid(119)],
     ],
-    ids=["same bit", "same address", "same SM", "ECC", "Xid", "as many"],
+    ids=["anywhere", "same address", "other bits", "any SM", "all SMs", "narrow link", "firmware"],
 )
-def test_a_card_with_evidence_of_its_own_comes_before_the_driver(evidence):
+def test_a_driver_with_most_of_the_wrong_data_is_suspected_of_the_rest(evidence):
+    found = suspects(*evidence, *[wrong("memset")] * 20)
+    driver, *rest = (it.summary for it in found if "mismatch" in it.kinds)
+    assert driver.endswith("to the driver: wrong data; a faulty card or host can also cause this.")
+    assert {it.endswith("from the fault suspected in the driver.") for it in rest} == {True}
+
+
+@pytest.mark.parametrize(
+    "evidence",
+    [
+        [word()],
+        [*[GARBAGE] * ADDRESSES_MAX, word(0x2000)],
+        [BLOCK, BLOCK],
+        [sm(), sm()],
+        [*[sm()] * 5, *map(sm, range(9))],
+        [GARBAGE, broke("ecc_uncorrected")],
+        [wrong("gemm"), xid(48)],
+        [wrong("gemm"), {"workload": "vram", "kind": "fatal", "status": 214}],
+        [wrong("gemm"), broke("gpu_lost")],
+        [GARBAGE] * 20,
+        [wrong("transfers", part="host")],
+        [wrong("transfers", part="link"), broke("pcie_replays")],
+    ],
+    ids=[
+        *("one flip", "a flip among garbage", "same bit", "same SM", "mostly one SM", "ECC", "Xid"),
+        *("ECC status", "lost", "as many", "host", "PCIe errors"),
+    ],
+)
+def test_hardware_with_evidence_of_its_own_comes_before_the_driver(evidence):
     *hardware, driver = summaries(*evidence, *[wrong("memset")] * 20)
     assert "to the driver: wrong data; this may only follow" in driver
-    assert not any("driver" in it for it in hardware)
+    assert not any("suspected in the driver" in it for it in hardware)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "first"),
+    [(["mismatch", "api_error"], "driver"), (["mismatch"], "card"), (["api_error"], "card")],
+)
+def test_a_driver_with_wrong_statuses_needs_only_some_of_the_wrong_data(kinds, first):
+    found = suspects(*[wrong("gemm")] * 9, *(wrong("memset") | {"kind": it} for it in kinds))
+    assert found[0].part == first
+
+
+def test_each_suspect_comes_after_its_cause():
+    found = suspects(GARBAGE, wrong("transfers", part="host"), *[wrong("memset")] * 3)
+    assert [it.part for it in found] == ["host", "driver", "memory"]
 
 
 def test_deviations_point_to_nothing_and_a_failure_of_no_card_is_the_runs():

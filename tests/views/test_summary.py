@@ -80,6 +80,14 @@ def test_a_card_is_not_sent_back_at_once_for_what_the_driver_may_have_done():
     assert steps == ["Next, keep the driver's log:"] * 2
 
 
+def test_one_cards_doubt_is_not_given_to_another():
+    staged = passing(workloads=("memset", "vram"))
+    for gpu, workload in ((0, "vram"), (0, "memset"), (0, "memset"), (1, "vram")):
+        staged.fail(gpu, workload=workload, details={"address": "0x10"})
+    shown = [it for it in lines(staged) if "to the card's memory" in it]
+    assert [(it[:5], "driver" in it) for it in shown] == [("GPU 0", True), ("GPU 1", False)]
+
+
 def test_the_evidence_is_kept_before_the_card_is_moved_and_the_retest_is_the_same_test():
     staged = passing()
     staged.fail(1, workload=None, kind="slow", details={"rule": "slow_card"})
