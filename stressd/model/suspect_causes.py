@@ -1,5 +1,6 @@
 """Which of a GPU's suspects may only follow from another."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from stressd.model.failure import WORKLOAD_KINDS
@@ -52,25 +53,36 @@ def follows_the_driver(suspect: Suspect, suspects: Sequence[Suspect]) -> bool:
 
     Tests of hardware also clear and read their results through the driver. They cover most of the
     card and make few of the calls, so a bad driver shows mostly elsewhere. A wait that ends early
-    spoils their long kernels most, but it also gives wrong statuses.
+    spoils their long kernels most, but a query then contradicts it.
     """
     if suspect.part not in _REACHED_BY_THE_DRIVER or suspect.kinds.keys() != {"mismatch"}:
         return False
     if any(_beyond_the_driver(it) for it in suspects if it.part in _THE_CARD):
         return False
-    driver = next((it.kinds for it in suspects if it.part == Part.DRIVER), {})
-    hardware = (it.kinds for it in suspects if it.part in _REACHED_BY_THE_DRIVER)
-    most = driver.get("mismatch", 0) > sum(it.get("mismatch", 0) for it in hardware)
-    return most or driver.keys() >= {"mismatch", "api_error"}
+    driver = next((it for it in suspects if it.part == Part.DRIVER), None)
+    if not driver or "mismatch" not in driver.kinds:
+        return False
+    hardware = (it.kinds.get("mismatch", 0) for it in suspects if it.part in _REACHED_BY_THE_DRIVER)
+    contradicted = any(it.endswith("Query") for it in driver.symptoms)
+    return contradicted or driver.kinds["mismatch"] > sum(hardware)
 
 
 def _beyond_the_driver(suspect: Suspect) -> bool:
-    """Whether it has what no wrong copy or memset could fake.
+    """Whether it has what wrong copies and memsets are unlikely to fake.
 
-    An address that repeats is not enough, since copies begin at the same few places.
+    An address that repeats is not enough, since copies begin at the same few places. Nor is a rare
+    lone flip, since the last byte of a short copy may differ in one bit by chance.
     """
     own_error = suspect.kinds.keys() != {"mismatch"}
-    same_bits = len(suspect.bits) <= FEW_BITS and sum(suspect.flips.values()) > 1
+    flipped = 0 < sum(suspect.flips.values()) <= 2 * suspect.lone_flips
     worst = max(suspect.sms.values(), default=0) if suspect.part == Part.SM else 0
     same_sm = worst > 1 and worst >= _SM_SHARE_MIN * suspect.count
-    return own_error or bool(suspect.lone_flips) or same_bits or same_sm
+    return own_error or flipped or same_sm or _mostly_the_same_bits(suspect)
+
+
+def _mostly_the_same_bits(suspect: Suspect) -> bool:
+    counts = Counter[tuple[int, ...]]()
+    for it in suspect.addresses:
+        counts[tuple(it.bits)] += it.count * bool(it.bits)
+    most = max((count for bits, count in counts.items() if len(bits) <= FEW_BITS), default=0)
+    return most > 1 and 2 * most >= counts.total()

@@ -73,7 +73,7 @@ def _findings(report: Report, invocation: Invocation) -> Iterator[str]:
             # Each of these needs its own return.
             card = gpu.index if gpu and suspect.part in ON_THE_CARD else gpu is None
             key: object = str(card), suspect.name, *sorted(suspect.titles)
-            if gpu and _on_every_card(report, suspect):
+            if _on_every_card(report, gpu, suspect):
                 key = suspect.part
             cause = cause_of(suspect, own.suspects)
             alike.setdefault((key, cause and cause.part), []).append((gpu, suspect))
@@ -83,7 +83,7 @@ def _findings(report: Report, invocation: Invocation) -> Iterator[str]:
         yield f"{f'GPU {gpu.index}' if gpu else 'The host'}: {suspect.summary}{tags}"
         if others:
             yield f"  The same on {cards.gpus([it.index for it, _ in others if it])}."
-        if everywhere := _on_every_card(report, suspect):
+        if everywhere := _on_every_card(report, gpu, suspect):
             yield "  Every card fails alike, so suspect the driver, the host or stressd first."
         texts = [f"{it.workload}/{it.case}: " * bool(it.case) + it.message for it in examples]
         yield from (f"  {it}" for it in first_few(texts or [suspect.first_message], _EXAMPLES_MAX))
@@ -98,9 +98,13 @@ def _findings(report: Report, invocation: Invocation) -> Iterator[str]:
         yield from (f"And {counted(rest, 'more finding')}.", "")
 
 
-def _on_every_card(report: Report, suspect: Suspect) -> bool:
-    parts = [{it.part for it in gpu.findings.suspects} for gpu in report.gpus]
-    return len(parts) > 1 and suspect.part in set(ON_THE_CARD).intersection(*parts)
+def _on_every_card(report: Report, gpu: Gpu | None, suspect: Suspect) -> bool:
+    """Not if it is put down to the driver on only some of them."""
+    if not gpu or len(report.gpus) < 2 or suspect.part not in ON_THE_CARD:
+        return False
+    own = suspect.part, follows_the_driver(suspect, gpu.findings.suspects)
+    found = (it.findings.suspects for it in report.gpus)
+    return all(own in {(it.part, follows_the_driver(it, card)) for it in card} for card in found)
 
 
 def _one_of_each_title(report: Report, gpu: Gpu | None, suspect: Suspect) -> list[Failure]:

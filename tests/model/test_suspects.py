@@ -242,13 +242,19 @@ FEW = [wrong("gemm"), wrong("gemm", part="chip"), wrong("transfers", part="link"
     [
         [*FEW, BLOCK, wrong("transfers", peer_gpu=1)],
         [GARBAGE] * 3,
+        [GARBAGE, GARBAGE, word(0x2000)],
+        [wrong("vram", address="0x8", differing_bits="0x7")],
+        [*[GARBAGE] * 3, *[word(0x2000, differing=9000)] * 2],
         [word(8 * bit, bit, differing=9000) for bit in range(3)],
         [*map(sm, range(9)), sm(3)],
         [sm(0, 132)] * 2,
         [GARBAGE, broke("narrow_link")],
         [GARBAGE, xid(119)],
     ],
-    ids=["anywhere", "same address", "other bits", "any SM", "all SMs", "narrow link", "firmware"],
+    ids=[
+        *("anywhere", "same address", "a rare flip", "three bits", "rarely the same bit"),
+        *("other bits", "any SM", "all SMs", "narrow link", "firmware"),
+    ],
 )
 def test_a_driver_with_most_of_the_wrong_data_is_suspected_of_the_rest(evidence):
     found = suspects(*evidence, *[wrong("memset")] * 20)
@@ -261,20 +267,20 @@ def test_a_driver_with_most_of_the_wrong_data_is_suspected_of_the_rest(evidence)
     "evidence",
     [
         [word()],
-        [*[GARBAGE] * ADDRESSES_MAX, word(0x2000)],
-        [BLOCK, BLOCK],
+        [GARBAGE, wrong("vram", address="0x8", differing_bits="0x3")],
+        [BLOCK, BLOCK, wrong("vram", address="0x8", differing_bits="0xff0f")],
         [sm(), sm()],
-        [*[sm()] * 5, *map(sm, range(9))],
+        [*[sm()] * 3, *map(sm, range(9))],
         [GARBAGE, broke("ecc_uncorrected")],
         [wrong("gemm"), xid(48)],
         [wrong("gemm"), {"workload": "vram", "kind": "fatal", "status": 214}],
         [wrong("gemm"), broke("gpu_lost")],
-        [GARBAGE] * 20,
+        [*[GARBAGE] * 10, *[wrong("transfers", part="link")] * 10],
         [wrong("transfers", part="host")],
         [wrong("transfers", part="link"), broke("pcie_replays")],
     ],
     ids=[
-        *("one flip", "a flip among garbage", "same bit", "same SM", "mostly one SM", "ECC", "Xid"),
+        *("one flip", "half are flips", "same bit", "same SM", "mostly one SM", "ECC", "Xid"),
         *("ECC status", "lost", "as many", "host", "PCIe errors"),
     ],
 )
@@ -285,12 +291,12 @@ def test_hardware_with_evidence_of_its_own_comes_before_the_driver(evidence):
 
 
 @pytest.mark.parametrize(
-    ("kinds", "first"),
-    [(["mismatch", "api_error"], "driver"), (["mismatch"], "card"), (["api_error"], "card")],
+    ("call", "mismatches", "first"),
+    [("cuStreamQuery", 1, "driver"), ("cuStreamQuery", 0, "card"), ("cuMemAlloc", 1, "card")],
 )
-def test_a_driver_with_wrong_statuses_needs_only_some_of_the_wrong_data(kinds, first):
-    found = suspects(*[wrong("gemm")] * 9, *(wrong("memset") | {"kind": it} for it in kinds))
-    assert found[0].part == first
+def test_a_driver_that_a_query_contradicts_needs_only_some_wrong_data(call, mismatches, first):
+    status = wrong("memset") | {"kind": "api_error", "call": call, "status": 600}
+    assert suspects(*[wrong("gemm")] * 9, status, *[wrong("memset")] * mismatches)[0].part == first
 
 
 def test_each_suspect_comes_after_its_cause():

@@ -86,6 +86,9 @@ def test_one_cards_doubt_is_not_given_to_another():
         staged.fail(gpu, workload=workload, details={"address": "0x10"})
     shown = [it for it in lines(staged) if "to the card's memory" in it]
     assert [(it[:5], "driver" in it) for it in shown] == [("GPU 0", True), ("GPU 1", False)]
+    text = "\n".join(lines(staged))
+    assert "Every card fails alike" not in text
+    assert "its return:\n    stressd rma run --gpu 1" in text
 
 
 def test_the_evidence_is_kept_before_the_card_is_moved_and_the_retest_is_the_same_test():

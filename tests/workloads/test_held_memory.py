@@ -65,7 +65,8 @@ def test_a_report_that_was_never_cleared_fails_and_names_no_address(workload):
             replace_call(clear, lambda: Status.SUCCESS)
 
     rig.play(tamper=spoil)
-    assert any("the report of wrong words" in each.message for each in rig.failures)
+    spoiled = [each for each in rig.failures if "the report of wrong words" in each.message]
+    assert {each.details["part"] for each in spoiled} == {"driver"}
     assert [each for each in rig.failures if "address" in each.details] == []
 
 

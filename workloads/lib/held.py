@@ -26,9 +26,13 @@ def zero(gpu: Gpu, spans: Iterable[range]) -> None:
 
 
 def fail_spoiled_report(lane: Lane, address: int) -> None:
-    """A kernel's report is cleared and fetched by the driver, so this one blames no memory."""
-    expected = "an address in the memory that was read"
-    lane.fail("the report of wrong words", expected=expected, actual=f"{address:#x}")
+    """The driver clears and fetches it. With no address, only its count is wrong, as by a flip."""
+    lane.fail(
+        "the report of wrong words",
+        expected="an address in the memory that was read",
+        actual=f"{address:#x}",
+        details={"part": "driver"} if address else {},
+    )
 
 
 class Buffer:
