@@ -99,12 +99,16 @@ def _findings(report: Report, invocation: Invocation) -> Iterator[str]:
 
 
 def _on_every_card(report: Report, gpu: Gpu | None, suspect: Suspect) -> bool:
-    """Not if it is put down to the driver on only some of them."""
+    """Not if only some have a kind of its failures, such as ECC's, or put it down to the driver."""
     if not gpu or len(report.gpus) < 2 or suspect.part not in ON_THE_CARD:
         return False
     own = suspect.part, follows_the_driver(suspect, gpu.findings.suspects)
-    found = (it.findings.suspects for it in report.gpus)
-    return all(own in {(it.part, follows_the_driver(it, card)) for it in card} for card in found)
+
+    def has_it(card: Sequence[Suspect]) -> bool:
+        alike = (it for it in card if it.kinds.keys() >= suspect.kinds.keys())
+        return own in {(it.part, follows_the_driver(it, card)) for it in alike}
+
+    return all(has_it(it.findings.suspects) for it in report.gpus)
 
 
 def _one_of_each_title(report: Report, gpu: Gpu | None, suspect: Suspect) -> list[Failure]:

@@ -70,6 +70,16 @@ def test_no_card_is_sent_back_when_all_fail_alike():
     assert (text.count("Every card fails alike"), "stressd rma" in text) == (1, False)
 
 
+def test_a_card_with_its_own_ecc_error_is_sent_back_though_all_have_wrong_data():
+    staged = passing(3, workloads=("vram",))
+    for gpu in range(3):
+        staged.fail(gpu, workload="vram", details={"address": hex(16 * gpu)})
+    staged.fail(1, workload=None, kind="ecc", details={"rule": "ecc_uncorrected"})
+    assert [it.strip() for it in lines(staged) if "stressd rma" in it] == [
+        "stressd rma run --gpu 1"
+    ]
+
+
 def test_a_card_is_not_sent_back_at_once_for_what_the_driver_may_have_done():
     staged = passing(workloads=("memset", "vram"))
     staged.fail(1, workload="vram", details={"address": "0x10"})
