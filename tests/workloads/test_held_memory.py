@@ -56,17 +56,21 @@ def test_the_last_read_finds_a_bit_in_any_buffer_and_is_no_round_to_replay(conte
 
 
 @pytest.mark.parametrize("workload", ["vram", "gemm"])
-def test_a_report_that_was_never_cleared_fails_and_names_no_address(workload):
+@pytest.mark.parametrize("only_counts", [False, True])
+def test_a_spoiled_report_fails_and_names_no_address(workload, only_counts):
+    """A count with no address may be a flip in the report, so the driver is not blamed."""
     rig = Rig(open_context(), workload)
 
     def spoil(round):
         for lane, clear, (address, found) in round._findings:
-            rig.context.call("cuMemsetD8Async", address, 7, found.nbytes, lane.stream)
+            rig.context.call("cuMemsetD8Async", address, 0, found.nbytes, lane.stream)
+            size = (16 if workload == "vram" else 8) if only_counts else found.nbytes
+            rig.context.call("cuMemsetD8Async", address, 7, size, lane.stream)
             replace_call(clear, lambda: Status.SUCCESS)
 
     rig.play(tamper=spoil)
     spoiled = [each for each in rig.failures if "the report of wrong words" in each.message]
-    assert {each.details["part"] for each in spoiled} == {"driver"}
+    assert {each.details.get("part") for each in spoiled} == {None if only_counts else "driver"}
     assert [each for each in rig.failures if "address" in each.details] == []
 
 
