@@ -274,11 +274,14 @@ def report_wrong_product(
     for number in numbers[:1]:
         wrong_rows, wrong_columns, cell, *_ = map(int, report[number])
         place, actual = (cell, cells[number]) if cell < n * n else (sample, sampled[number])
+        expected = signs[number] * answer_at(place)
+        if actual == expected:
+            expected, actual = "right sums of its rows and columns", "wrong ones"
         lane.fail(
             f"a {format.name} product of size {n}",
             operation=number,
             offset=place,
-            expected=str(signs[number] * answer_at(place)),
+            expected=str(expected),
             actual=str(actual),
             differing=report[numbers, :2].max(axis=1).clip(1, n).sum(),
             details={

@@ -32,7 +32,7 @@ def arithmetic(round: Round[Options], chain: Chain) -> Play:
     expected = sm_chains.answers(kind, inputs)
     table = round.pinned((2, SETS, BLOCK), np.uint32, [inputs, expected])
     explain = partial(sm_chains.report_wrong_sms, lane, chain.name, expected)
-    records_at, records = round.findings(lane, SMS_MAX, explain, dtype=sm_chains.RECORD)
+    records_at, records = records_by_sm(round, lane, grid, sm_chains.RECORD, explain)
     table_at = round.device(table.nbytes)
     expected_at = table_at + inputs.nbytes
 
@@ -49,7 +49,7 @@ def storage(round: Round[Options], kind: Storage) -> Play:
     size_bytes = kind.table_bytes(round.gpu)
     table = round.device(size_bytes), size_bytes // 4, key
     explain = partial(sm_storage.report_wrong_words, lane, kind.name, key, table[0])
-    records_at, records = round.findings(lane, SMS_MAX, explain, dtype=sm_storage.RECORD)
+    records_at, records = records_by_sm(round, lane, grid, sm_storage.RECORD, explain)
 
     lane.launch(MAKE_TABLE, grid, BLOCK, *table, key, records_at)
     lane.mark_device(table[0], size_bytes)
@@ -65,6 +65,33 @@ def sms_with(round: Round[Options], capability: int) -> int:
     if round.gpu.architecture() < capability:
         raise Skip(f"it needs compute capability {capability / 10}")
     return round.gpu.attribute(Attribute.MULTIPROCESSOR_COUNT)
+
+
+def records_by_sm(
+    round: Round[Options],
+    lane: Lane,
+    grid: int,
+    dtype: np.dtype[np.void],
+    explain: Callable[[Array], None],
+) -> tuple[int, Array]:
+    """The driver clears and fetches them, so those that no kernel can have made blame no SM."""
+    sms = round.gpu.attribute(Attribute.MULTIPROCESSOR_COUNT)
+    launched = grid * round.options.launches
+
+    def explain_if_sound(records: Array) -> None:
+        # CUDA allows gaps in the numbers of SMs, so one past their count may have run blocks.
+        unused = records[sms:][records["blocks"][sms:] == 0]
+        if unused.view(np.uint32).any() or records["blocks"].sum() > launched:
+            lane.fail(
+                "the records of the SMs",
+                expected="only those of the blocks that were launched",
+                actual="others too",
+                details={"part": "driver"},
+            )
+        else:
+            explain(records)
+
+    return round.findings(lane, SMS_MAX, explain_if_sound, dtype=dtype)
 
 
 def on_every_sm(

@@ -122,6 +122,14 @@ def test_one_wrong_bit_in_a_product_is_located(context, case):
         assert (failure.differing, failure.expected != failure.actual) == (1, True)
 
 
+def test_wrong_sums_are_not_shown_as_a_cell_that_is_right():
+    def miscount(twin, launch, *arguments):
+        twin(launch, *arguments)
+        launch.array(arguments[-1], np.uint64, 1)[0] = 1
+
+    assert caught(with_twin("compare", miscount), "gemm", "bf16").actual == "wrong ones"
+
+
 def test_a_card_that_computes_nothing_at_all_cannot_agree_with_itself():
     class Dead(Driver):
         def kernel_work(self, kernel, launch, pointers):
@@ -353,6 +361,30 @@ def test_a_bad_sm_is_named(field, words):
     failure = caught(with_twin("chains", one_bad_sm), "sm_check", "special")
     assert words in failure.message
     assert failure.details == {"sm": 1, "wrong_sms": 1, "unit": "special"}
+
+
+@pytest.mark.parametrize(("case", "kernel"), [("float", "chains"), ("l1_cache", "l1_cache")])
+@pytest.mark.parametrize("left", [slice(-16, None), slice(None)], ids=["the tail", "all"])
+def test_records_that_were_not_cleared_blame_no_sm(case, kernel, left):
+    size = (sm_chains if kernel == "chains" else sm_storage).RECORD.itemsize * sm_chains.SMS_MAX
+
+    def uncleared(twin, launch, *arguments):
+        launch.array(arguments[-1], np.uint8, size)[left] = 7
+        twin(launch, *arguments)
+
+    failures = run(with_twin(kernel, uncleared), "sm_check", case).failures
+    assert {"part": "driver"} in [it.details for it in failures]
+    assert [it for it in failures if "sm" in it.details] == []
+
+
+def test_an_sm_whose_number_is_past_the_count_is_still_named():
+    def renumbered(twin, launch, *arguments):
+        twin(launch, *arguments)
+        records = launch.array(arguments[-1], np.uint32, 60).view(sm_chains.RECORD)
+        records[[1, 9]] = records[[9, 1]]
+        records["wrong"][9] = 1
+
+    assert caught(with_twin("chains", renumbered), "sm_check", "float").details["sm"] == 9
 
 
 @pytest.mark.parametrize("case", sm_storage.CHECKS)
