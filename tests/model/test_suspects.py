@@ -250,10 +250,11 @@ FEW = [wrong("gemm"), wrong("gemm", part="chip"), wrong("transfers", part="link"
         [sm(0, 132)] * 2,
         [GARBAGE, broke("narrow_link")],
         [GARBAGE, xid(119)],
+        [wrong("vram", address=hex(8 * n)) for n in range(3)],
     ],
     ids=[
         *("anywhere", "same address", "a rare flip", "three bits", "rarely the same bit"),
-        *("other bits", "any SM", "all SMs", "narrow link", "firmware"),
+        *("other bits", "any SM", "all SMs", "narrow link", "firmware", "no bits"),
     ],
 )
 def test_a_driver_with_most_of_the_wrong_data_is_suspected_of_the_rest(evidence):
@@ -269,6 +270,7 @@ def test_a_driver_with_most_of_the_wrong_data_is_suspected_of_the_rest(evidence)
         [word()],
         [GARBAGE, wrong("vram", address="0x8", differing_bits="0x3")],
         [BLOCK, BLOCK, wrong("vram", address="0x8", differing_bits="0xff0f")],
+        [BLOCK, BLOCK, *[wrong("vram", address="0x8", differing_bits="0xff0f")] * 2],
         [sm(), sm()],
         [*[sm()] * 3, *map(sm, range(9))],
         [GARBAGE, broke("ecc_uncorrected")],
@@ -280,8 +282,15 @@ def test_a_driver_with_most_of_the_wrong_data_is_suspected_of_the_rest(evidence)
         [wrong("transfers", part="link"), broke("pcie_replays")],
     ],
     ids=[
-        *("one flip", "half are flips", "same bit", "same SM", "mostly one SM", "ECC", "Xid"),
-        *("ECC status", "lost", "as many", "host", "PCIe errors"),
+        *(
+            "one flip",
+            "half are flips",
+            "same bit",
+            "half the same bit",
+            "same SM",
+            "mostly one SM",
+        ),
+        *("ECC", "Xid", "ECC status", "lost", "as many", "host", "PCIe errors"),
     ],
 )
 def test_hardware_with_evidence_of_its_own_comes_before_the_driver(evidence):
@@ -291,12 +300,18 @@ def test_hardware_with_evidence_of_its_own_comes_before_the_driver(evidence):
 
 
 @pytest.mark.parametrize(
-    ("call", "mismatches", "first"),
-    [("cuStreamQuery", 1, "driver"), ("cuStreamQuery", 0, "card"), ("cuMemAlloc", 1, "card")],
+    ("call", "status", "mismatches", "first"),
+    [
+        ("cuStreamQuery", 600, 1, "driver"),
+        ("cuEventQuery", 600, 1, "driver"),
+        ("cuStreamQuery", 600, 0, "card"),
+        ("cuStreamQuery", 999, 1, "card"),
+        ("cuMemAlloc", 600, 1, "card"),
+    ],
 )
-def test_a_driver_that_a_query_contradicts_needs_only_some_wrong_data(call, mismatches, first):
-    status = wrong("memset") | {"kind": "api_error", "call": call, "status": 600}
-    assert suspects(*[wrong("gemm")] * 9, status, *[wrong("memset")] * mismatches)[0].part == first
+def test_a_driver_that_a_query_contradicts_needs_little_wrong_data(call, status, mismatches, first):
+    error = wrong("memset") | {"kind": "api_error", "call": call, "status": status}
+    assert suspects(*[wrong("gemm")] * 9, error, *[wrong("memset")] * mismatches)[0].part == first
 
 
 def test_each_suspect_comes_after_its_cause():

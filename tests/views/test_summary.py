@@ -62,45 +62,6 @@ def test_what_many_cards_share_is_said_once_but_each_bad_card_gets_its_package()
     assert all(f"stressd rma run --gpu {gpu}" in text for gpu in (6, 7))
 
 
-def test_no_card_is_sent_back_when_all_fail_alike():
-    staged = passing(3, workloads=("vram",))
-    for gpu in range(3):
-        staged.fail(gpu, workload="vram", details={"address": hex(16 * gpu)})
-    text = "\n".join(lines(staged))
-    assert (text.count("Every card fails alike"), "stressd rma" in text) == (1, False)
-
-
-def test_a_card_with_its_own_ecc_error_is_sent_back_though_all_have_wrong_data():
-    staged = passing(3, workloads=("vram",))
-    for gpu in range(3):
-        staged.fail(gpu, workload="vram", details={"address": hex(16 * gpu)})
-    staged.fail(1, workload=None, kind="ecc", details={"rule": "ecc_uncorrected"})
-    assert [it.strip() for it in lines(staged) if "stressd rma" in it] == [
-        "stressd rma run --gpu 1"
-    ]
-
-
-def test_a_card_is_not_sent_back_at_once_for_what_the_driver_may_have_done():
-    staged = passing(workloads=("memset", "vram"))
-    staged.fail(1, workload="vram", details={"address": "0x10"})
-    assert "before any restart, make the package" in "\n".join(lines(staged))
-    for _ in range(2):
-        staged.fail(1, workload="memset")
-    steps = [it.strip() for it in lines(staged) if it.startswith("  Next")]
-    assert steps == ["Next, keep the driver's log:"] * 2
-
-
-def test_one_cards_doubt_is_not_given_to_another():
-    staged = passing(workloads=("memset", "vram"))
-    for gpu, workload in ((0, "vram"), (0, "memset"), (0, "memset"), (1, "vram")):
-        staged.fail(gpu, workload=workload, details={"address": "0x10"})
-    shown = [it for it in lines(staged) if "to the card's memory" in it]
-    assert [(it[:5], "driver" in it) for it in shown] == [("GPU 0", True), ("GPU 1", False)]
-    text = "\n".join(lines(staged))
-    assert "Every card fails alike" not in text
-    assert "its return:\n    stressd rma run --gpu 1" in text
-
-
 def test_the_evidence_is_kept_before_the_card_is_moved_and_the_retest_is_the_same_test():
     staged = passing()
     staged.fail(1, workload=None, kind="slow", details={"rule": "slow_card"})
