@@ -74,14 +74,11 @@ def records_by_sm(
     dtype: np.dtype[np.void],
     explain: Callable[[Array], None],
 ) -> tuple[int, Array]:
-    """The driver clears and fetches them, so those that no kernel can have made blame no SM."""
     sms = round.gpu.attribute(Attribute.MULTIPROCESSOR_COUNT)
     launched = grid * round.options.launches
 
     def explain_if_sound(records: Array) -> None:
-        # CUDA allows gaps in the numbers of SMs, so one past their count may have run blocks.
-        unused = records[sms:][records["blocks"][sms:] == 0]
-        if unused.view(np.uint32).any() or records["blocks"].sum() > launched:
+        if are_spoiled(records, sms, launched):
             lane.fail(
                 "the records of the SMs",
                 expected="only those of the blocks that were launched",
@@ -94,6 +91,13 @@ def records_by_sm(
     return round.findings(lane, SMS_MAX, explain_if_sound, dtype=dtype)
 
 
+def are_spoiled(records: Array, sms: int, launched: int) -> bool:
+    """The driver clears and fetches them, so what the blocks cannot explain blames no SM."""
+    # CUDA allows gaps in the numbers of SMs, so one past their count may have run blocks.
+    unused = records[sms:][records["blocks"][sms:] == 0]
+    return bool(unused.view(np.uint32).any() or records["blocks"].sum() > launched)
+
+
 def on_every_sm(
     round: Round[Options], lane: Lane, launch: Callable[[], object], grid: int, records: Array
 ) -> Play:
@@ -103,6 +107,8 @@ def on_every_sm(
         lane.wait()
         lane.pause_point()
     yield
+    if are_spoiled(records, sms, grid * launches):
+        return  # records_by_sm fails the round
     ran, blocks = np.flatnonzero(records["blocks"]), records["blocks"].sum(keepdims=True)
     lane.expect("the blocks that ran", blocks, grid * launches, checks=launches)
     round.reached(ran, of=sms)

@@ -364,17 +364,16 @@ def test_a_bad_sm_is_named(field, words):
 
 
 @pytest.mark.parametrize(("case", "kernel"), [("float", "chains"), ("l1_cache", "l1_cache")])
-@pytest.mark.parametrize("left", [slice(-16, None), slice(None)], ids=["the tail", "all"])
+@pytest.mark.parametrize("left", [16, 24, 64, 1 << 20])
 def test_records_that_were_not_cleared_blame_no_sm(case, kernel, left):
     size = (sm_chains if kernel == "chains" else sm_storage).RECORD.itemsize * sm_chains.SMS_MAX
 
     def uncleared(twin, launch, *arguments):
-        launch.array(arguments[-1], np.uint8, size)[left] = 7
+        launch.array(arguments[-1], np.uint8, size)[-left:] = 7
         twin(launch, *arguments)
 
     failures = run(with_twin(kernel, uncleared), "sm_check", case).failures
-    assert {"part": "driver"} in [it.details for it in failures]
-    assert [it for it in failures if "sm" in it.details] == []
+    assert [it.details for it in failures] == [{"part": "driver"}]
 
 
 def test_an_sm_whose_number_is_past_the_count_is_still_named():
