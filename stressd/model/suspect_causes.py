@@ -25,6 +25,8 @@ _REACHED_BY_THE_DRIVER = *ON_THE_CARD, Part.LINK, Part.PEER_LINK
 _CORRUPTING = {"mismatch", "ecc", "xid", "fatal"}
 """A link that is only narrow, say, explains no other failure."""
 _SM_SHARE_MIN = 1 / 4
+_ALIKE_FACTOR = 10
+"""A card with this many times the wrong data of another is not excused by it."""
 _CONTRADICTIONS = {"status 600 in cuStreamQuery", "status 600 in cuEventQuery"}
 """Not ready, of work that a synchronize had called finished."""
 
@@ -98,7 +100,9 @@ def doubt_about(
         (it, card)
         for card in cards
         for it in card
-        if it.part == suspect.part and "mismatch" in it.kinds and evidence_in(card) >= evidence
+        if it.part == suspect.part
+        and _ALIKE_FACTOR * it.kinds.get("mismatch", 0) > suspect.count
+        and evidence_in(card) >= evidence
     ]
     if len(alike) == len(cards) > 1:
         return Doubt.EVERY_CARD

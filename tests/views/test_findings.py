@@ -46,6 +46,9 @@ def returned(text, when="before any restart"):
         pytest.param([BAD_DRIVER, [GARBAGE], []], [], id="another's driver"),
         pytest.param([BAD_DRIVER, [FLIP], []], [1], id="a flip beside a bad driver"),
         pytest.param([[GARBAGE], [GARBAGE, *[FLIP] * 9], [GARBAGE]], [1], id="a stuck bit"),
+        pytest.param([[CHIP], [CHIP] * 9], [], id="more often"),
+        pytest.param([[CHIP], [CHIP] * 10], [1], id="far more often"),
+        pytest.param([BAD_DRIVER, [CHIP] * 10, []], [1], id="far more than a bad driver's"),
         pytest.param([[sm(3)], [sm(17)] * 9], [1], id="one SM"),
         pytest.param([[GARBAGE], [GARBAGE, ECC], [GARBAGE]], [1], id="ECC"),
         pytest.param([[ECC], [REMAP]], [0, 1], id="errors on all"),
@@ -66,9 +69,9 @@ def test_like_garbage_on_every_card_is_one_entry_with_no_return():
 
 
 def test_cards_that_all_flip_bits_are_each_shown_and_returned_only_after_a_retest():
-    text = shown([FLIP], [FLIP] * 20)
+    text = shown([FLIP], [FLIP] * 9)
     assert (returned(text), returned(text, "If only this card")) == ([], [0, 1])
-    assert "GPU 1: 20 failures" in text
+    assert "GPU 1: 9 failures" in text
 
 
 def test_a_doubt_that_comes_from_another_card_says_so():
