@@ -21,7 +21,10 @@ class Units:
     ) -> None:
         self._order, self._failures, self._device = order, failures, device
         self._bad = device.submit(bad_unit.BadUnits, context).result()
-        self._fresh = random.Random(order.seed).sample(self._bad.sms, len(self._bad.sms))
+        # An SM is tried once, since a late failure could be credited to its next trial.
+        sms = random.Random(order.seed).sample(self._bad.sms, len(self._bad.sms))
+        kinds = order.kinds["units"]
+        self._fresh = {kind: sms[index :: len(kinds)] for index, kind in enumerate(kinds)}
 
     def note(self, trials: list[Trial]) -> str:
         if not trials:
@@ -32,9 +35,9 @@ class Units:
         return note
 
     def trial(self, kind: str) -> Trial | None:
-        """None if every SM has had its turn, or no kernel uses the unit."""
+        """None if the kind's share of the SMs is used up, or no kernel uses the unit."""
         try:
-            sm = self._fresh.pop()
+            sm = self._fresh[kind].pop()
         except IndexError:
             return None
         unnamed = 0

@@ -33,21 +33,32 @@ def test_an_upset_in_a_held_buffer_is_named_by_its_piece_or_its_workload():
     assert not points_at(seen("gemm", "api_error"), buffer, word)
 
 
-def test_a_bad_unit_is_caught_only_if_its_sm_is_named(tmp_path, monkeypatch):
+def try_units(tmp_path, monkeypatch, kinds, trials):
     failures, changes = Failures(), []
 
     def set_unit(sm, unit, one_in=None):
         changes.append((sm, unit))
         if unit:
-            failures.add(seen(**{"named": {"sm": sm}, "other": {"sm": -1}, "unnamed": {}}[unit]))
+            failures.add(seen(**{"other": {"sm": -1}, "unnamed": {}}.get(unit, {"sm": sm})))
 
-    bad, kinds = SimpleNamespace(sms=list(range(8)), set=set_unit), ("named", "other", "unnamed")
+    bad = SimpleNamespace(sms=list(range(8)), set=set_unit)
     monkeypatch.setattr(bad_unit, "BadUnits", lambda context: bad)
-    order = Order(str(tmp_path), {"units": list(kinds)}, 1, 2, 300, 0, 0.01, 1, 1, 1)
+    order = Order(str(tmp_path), {"units": kinds}, 1, trials, 300, 0, 0.01, 1, 1, 1)
     with ThreadPoolExecutor(1) as device:
         faults = units.Units(order, None, failures, device)
         in_worker.run_group(order, "units", faults, lambda _: 1)
     rows = [msgspec.json.decode(it, type=Tried) for it in order.answers.read_bytes().splitlines()]
+    return rows, changes
+
+
+def test_the_first_kind_of_unit_does_not_use_up_the_sms(tmp_path, monkeypatch):
+    rows, changes = try_units(tmp_path, monkeypatch, ["integer", "float", "half"], 100)
+    assert [len(row.trials) for row in rows] == [3, 3, 2]
+    assert sorted(sm for sm, unit in changes if unit) == list(range(8))
+
+
+def test_a_bad_unit_is_caught_only_if_its_sm_is_named(tmp_path, monkeypatch):
+    rows, changes = try_units(tmp_path, monkeypatch, ["named", "other", "unnamed"], 2)
     assert [[bool(it.caught_by) for it in row.trials] for row in rows] == [
         [True, True],
         [False],
