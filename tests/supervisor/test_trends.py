@@ -145,6 +145,26 @@ def test_what_is_no_drift(seed, slowdown, turn_windows):
     assert "latency_drift in idle" in trends.summary(["work", "idle"]).not_judged
 
 
+def watch_waiting_rounds(seed, slowdown, windows):
+    """As in an H200's burn-in: 25 rounds a minute of 2 ms, of which 45% wait for about 100 ms."""
+    rng, (gpu, watch), found = np.random.default_rng(seed), new_watch(), []
+    case = gpu.workloads["work"].counts.case("only")
+    for window in range(1, windows + 1):
+        rounds = np.where(rng.random(25) < 0.45, 1e8, 2e6) * rng.lognormal(0, 0.4, 25)
+        case.add(CaseCounts(durations=steps(rounds * slowdown(window))))
+        found += watch.tick(window * WINDOW)
+    return found
+
+
+def test_rounds_that_wait_for_other_workloads_by_chance_are_no_drift():
+    assert [seed for seed in range(30) if watch_waiting_rounds(seed, lambda n: 1, 1000)] == []
+
+
+@seeds
+def test_even_those_rounds_show_a_large_slowdown(seed):
+    assert watch_waiting_rounds(seed, lambda n: 30 if n > 20 else 1, 100)
+
+
 @pytest.mark.parametrize(
     ("slowdown", "factor", "drifts"), [(1.6, 1.5, True), (1.42, 1.5, False), (1.05, 1.2, False)]
 )

@@ -4,6 +4,7 @@ Time is cut into windows. Both tests ask for a change that is large, and that ha
 """
 
 import itertools
+import math
 import statistics
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
@@ -25,6 +26,7 @@ RESOURCES = {
 MEASURES = ("latency", "throughput")
 _SCALES = 16
 _LATE_SHARE_MIN = 0.42
+_STANDARD_ERRORS = 5  # a week of the burn-in has about a million chances of a false alarm
 
 
 class Point(NamedTuple):
@@ -87,6 +89,14 @@ def _lower(first: Point, second: Point) -> Point:
     return Point(second.seconds, min(first.value, second.value))
 
 
+class Sample(NamedTuple):
+    """A time and its standard error, in doublings."""
+
+    seconds: float
+    value: float
+    error: float
+
+
 @dataclass
 class DriftDetector:
     """How long one call, or one case's round, typically takes."""
@@ -94,8 +104,8 @@ class DriftDetector:
     steps_per_doubling: int
     """Of the histograms that it is given."""
     _counted: Counter[int] = field(default_factory=Counter)
-    _baseline: list[Point] = field(default_factory=list)
-    _recent: deque[Point] = field(default_factory=lambda: deque(maxlen=SAMPLES))
+    _baseline: list[Sample] = field(default_factory=list)
+    _recent: deque[Sample] = field(default_factory=lambda: deque(maxlen=SAMPLES))
 
     def skip(self, total: Mapping[int, int]) -> None:
         self._counted = Counter(total)
@@ -105,7 +115,8 @@ class DriftDetector:
         new = Counter(total) - self._counted
         if new.total() >= count_min:
             samples = self._baseline if len(self._baseline) < SAMPLES else self._recent
-            samples.append(Point(seconds, 2 ** (_middle_mean(new) / self.steps_per_doubling)))
+            mean, error = (steps / self.steps_per_doubling for steps in _middle_mean(new))
+            samples.append(Sample(seconds, mean, error))
             self.skip(total)
 
     @property
@@ -114,25 +125,39 @@ class DriftDetector:
 
     @property
     def least_slowdown(self) -> float:
-        """The best recent sample, over the worst of the baseline."""
-        return min(p.value for p in self._recent) / max(p.value for p in self._baseline)
+        """What has lasted through every recent sample, and is more than chance.
+
+        A short round may wait behind other workloads for a hundred times its own length, so its
+        samples scatter widely, and in time five slow ones come in a row.
+        """
+        then, now = ([it.value for it in samples] for samples in (self._baseline, self._recent))
+        error = math.hypot(*(it.error for it in (*self._baseline, *self._recent))) / SAMPLES
+        beyond_chance = statistics.fmean(now) - statistics.fmean(then) - _STANDARD_ERRORS * error
+        return 2 ** min(min(now) - max(then), beyond_chance)
 
     def change(self, subject: str, *, as_rate: bool) -> Drift:
         then, now = (
-            Point(*map(statistics.median, zip(*points, strict=True)))
-            for points in (self._baseline, self._recent)
+            Sample(*map(statistics.median, zip(*samples, strict=True)))
+            for samples in (self._baseline, self._recent)
         )
-        ratio = then.value / now.value if as_rate else now.value / then.value
+        ratio = 2 ** (then.value - now.value if as_rate else now.value - then.value)
         return Drift(round(ratio, 3), _hourly((ratio - 1) / (now.seconds - then.seconds)), subject)
 
 
-def _middle_mean(counts: Counter[int]) -> float:
-    """Of the middle half: it ignores stalls, and unlike a median does not jump between peaks."""
-    low, high, rank, total = counts.total() / 4, 3 * counts.total() / 4, 0, 0.0
+def _middle_mean(counts: Counter[int]) -> tuple[float, float]:
+    """Of the middle half: it ignores stalls, and unlike a median does not jump between peaks.
+
+    Its standard error is Tukey and McLaughlin's, with the outer quarters moved in to the quartiles.
+    """
+    quarter, rank, middle = counts.total() / 4, 0, {}
     for step, count in sorted(counts.items()):
-        total += step * max(0, min(rank + count, high) - max(rank, low))
+        if (inside := min(rank + count, 3 * quarter) - max(rank, quarter)) > 0:
+            middle[step] = inside
         rank += count
-    return total / (high - low)
+    steps, weights = [*middle, min(middle), max(middle)], [*middle.values(), quarter, quarter]
+    centre = statistics.fmean(steps, weights)
+    variance = statistics.fmean([(step - centre) ** 2 for step in steps], weights)
+    return statistics.fmean(middle, middle.values()), math.sqrt(variance / quarter)
 
 
 def _hourly(per_second: float | None) -> float | None:
