@@ -107,11 +107,13 @@ class TrendMonitor:
             detectors = self._detectors[name, measure]
             if not (judged := [key for key in detectors if detectors[key].judged]):
                 continue
-            subject = max(judged, key=lambda key: detectors[key].least_slowdown)
+            least = _LATENCY_FACTOR_MIN * (measure == "latency")
+            factor = max(self._settings.health.drift_factor, least)
+            drifted = [key for key in judged if detectors[key].has_drifted(factor)]
+            subject = max(drifted or judged, key=lambda key: detectors[key].least_slowdown)
             change = detectors[subject].change(subject, as_rate=measure == "throughput")
             self._trends.drift[name] = self._trends.drift.get(name, {}) | {measure: change}
-            least = _LATENCY_FACTOR_MIN * (measure == "latency")
-            if detectors[subject].least_slowdown >= max(self._settings.health.drift_factor, least):
+            if drifted:
                 yield Breach(
                     f"{measure}_drift",
                     f"the {measure} of {subject} in {name} has drifted to {change.ratio:.2f}x its "

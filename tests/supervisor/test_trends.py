@@ -165,6 +165,21 @@ def test_even_those_rounds_show_a_large_slowdown(seed):
     assert watch_waiting_rounds(seed, lambda n: 30 if n > 20 else 1, 100)
 
 
+@seeds
+@pytest.mark.parametrize(("slowdown", "stalls"), [(2, 6), (3, 6), (1, 12)])
+def test_stalls_do_not_hide_a_slowdown_and_a_steady_case_does_not_stand_in(seed, slowdown, stalls):
+    rng, (gpu, watch), found = np.random.default_rng(seed), new_watch(), []
+    for window in range(1, 15):
+        for case in ("steady", "erratic"):
+            rounds = 2e6 * rng.lognormal(0, 0.03, 20)
+            if case == "erratic" and window > 9:
+                rounds *= slowdown * np.where(np.arange(20) < stalls, 100, 1)
+            gpu.workloads["work"].counts.case(case).add(CaseCounts(durations=steps(rounds)))
+        found += watch.tick(window * WINDOW)
+    assert [breach.rule for breach in found] == ["throughput_drift"]
+    assert gpu.trends.drift["work"]["throughput"].subject == "erratic"
+
+
 @pytest.mark.parametrize(
     ("slowdown", "factor", "drifts"), [(1.6, 1.5, True), (1.42, 1.5, False), (1.05, 1.2, False)]
 )

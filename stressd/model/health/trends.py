@@ -26,7 +26,7 @@ RESOURCES = {
 MEASURES = ("latency", "throughput")
 _SCALES = 16
 _LATE_SHARE_MIN = 0.42
-_STANDARD_ERRORS = 5  # a week of the burn-in has about a million chances of a false alarm
+_RANK_SCORE_MIN = 5.5  # a week of the burn-in has about a million chances of a false alarm
 
 
 class Point(NamedTuple):
@@ -90,11 +90,9 @@ def _lower(first: Point, second: Point) -> Point:
 
 
 class Sample(NamedTuple):
-    """A time and its standard error, in doublings."""
-
     seconds: float
     value: float
-    error: float
+    counts: Counter[int]
 
 
 @dataclass
@@ -115,8 +113,7 @@ class DriftDetector:
         new = Counter(total) - self._counted
         if new.total() >= count_min:
             samples = self._baseline if len(self._baseline) < SAMPLES else self._recent
-            mean, error = (steps / self.steps_per_doubling for steps in _middle_mean(new))
-            samples.append(Sample(seconds, mean, error))
+            samples.append(Sample(seconds, 2 ** (_middle_mean(new) / self.steps_per_doubling), new))
             self.skip(total)
 
     @property
@@ -125,39 +122,48 @@ class DriftDetector:
 
     @property
     def least_slowdown(self) -> float:
-        """What has lasted through every recent sample, and is more than chance.
+        """The best recent sample, over the worst of the baseline."""
+        return min(p.value for p in self._recent) / max(p.value for p in self._baseline)
 
-        A short round may wait behind other workloads for a hundred times its own length, so its
-        samples scatter widely, and in time five slow ones come in a row.
+    def has_drifted(self, factor: float) -> bool:
+        """A short round may wait behind other workloads for a hundred times its own length.
+
+        Its samples then scatter widely, and in time five slow ones come in a row by chance.
         """
-        then, now = ([it.value for it in samples] for samples in (self._baseline, self._recent))
-        error = math.hypot(*(it.error for it in (*self._baseline, *self._recent))) / SAMPLES
-        beyond_chance = statistics.fmean(now) - statistics.fmean(then) - _STANDARD_ERRORS * error
-        return 2 ** min(min(now) - max(then), beyond_chance)
+        if self.least_slowdown < factor:
+            return False
+        then, now = (
+            sum((it.counts for it in samples), Counter[int]())
+            for samples in (self._baseline, self._recent)
+        )
+        return _rank_score(then, now) >= _RANK_SCORE_MIN
 
     def change(self, subject: str, *, as_rate: bool) -> Drift:
         then, now = (
-            Sample(*map(statistics.median, zip(*samples, strict=True)))
+            Point(*map(statistics.median, zip(*(it[:2] for it in samples), strict=True)))
             for samples in (self._baseline, self._recent)
         )
-        ratio = 2 ** (then.value - now.value if as_rate else now.value - then.value)
+        ratio = then.value / now.value if as_rate else now.value / then.value
         return Drift(round(ratio, 3), _hourly((ratio - 1) / (now.seconds - then.seconds)), subject)
 
 
-def _middle_mean(counts: Counter[int]) -> tuple[float, float]:
-    """Of the middle half: it ignores stalls, and unlike a median does not jump between peaks.
-
-    Its standard error is Tukey and McLaughlin's, with the outer quarters moved in to the quartiles.
-    """
-    quarter, rank, middle = counts.total() / 4, 0, {}
+def _middle_mean(counts: Counter[int]) -> float:
+    """Of the middle half: it ignores stalls, and unlike a median does not jump between peaks."""
+    low, high, rank, total = counts.total() / 4, 3 * counts.total() / 4, 0, 0.0
     for step, count in sorted(counts.items()):
-        if (inside := min(rank + count, 3 * quarter) - max(rank, quarter)) > 0:
-            middle[step] = inside
+        total += step * max(0, min(rank + count, high) - max(rank, low))
         rank += count
-    steps, weights = [*middle, min(middle), max(middle)], [*middle.values(), quarter, quarter]
-    centre = statistics.fmean(steps, weights)
-    variance = statistics.fmean([(step - centre) ** 2 for step in steps], weights)
-    return statistics.fmean(middle, middle.values()), math.sqrt(variance / quarter)
+    return total / (high - low)
+
+
+def _rank_score(then: Counter[int], now: Counter[int]) -> float:
+    """Mann and Whitney's z. It goes by order alone, so stalls cannot hide a slowdown as noise."""
+    quicker, slower_pairs = 0, 0.0
+    for step in sorted(then | now):
+        slower_pairs += now[step] * (quicker + then[step] / 2)
+        quicker += then[step]
+    pairs, count = then.total() * now.total(), then.total() + now.total()
+    return (slower_pairs - pairs / 2) / math.sqrt(pairs * (count + 1) / 12)
 
 
 def _hourly(per_second: float | None) -> float | None:
