@@ -170,3 +170,8 @@ def test_waits_that_nothing_satisfies_lose_the_context(sim):
         sim.call("cuStreamWaitValue64", stream, sim.block, 1, 1)
         sim.call("cuStreamWriteValue64", stream, sim.block, 1, 0)
     assert [sim.status("cuStreamSynchronize", sim.stream) for _ in "ab"] == [702, 702]
+
+
+def test_pinned_memory_is_aligned_whatever_the_heap_holds(sim):
+    blocks = [sim.get("cuMemHostAlloc", OUT, size, 0) for size in (1, 24, 100, 513, 5000, 1 << 20)]
+    assert {address % 512 for address in blocks} == {0}

@@ -11,6 +11,7 @@ from stressd.gpu.steps import Array, address_of, bytes_at
 CAPACITY_BYTES = 4 << 30
 POISON = 0xCD
 """New memory is not zero."""
+_ALIGNMENT = 512
 
 
 class Refusal(Exception):
@@ -43,9 +44,11 @@ class Memory:
             raise Refusal(Status.INVALID_VALUE)
         if size > self.free_bytes:
             raise Refusal(Status.OUT_OF_MEMORY)
-        block = np.full(size, POISON, np.uint8)
+        # Otherwise the alignments in a seeded round would depend on the state of the heap.
+        room = np.full(size + _ALIGNMENT, POISON, np.uint8)
+        block = room[-address_of(room) % _ALIGNMENT :][:size]
         start = address_of(block) if self._on_host else self._next
-        self._next += (size + 1023) // 512 * 512
+        self._next += size + -size % _ALIGNMENT + _ALIGNMENT
         self.blocks[start] = block
         bisect.insort(self._starts, start)
         return start
